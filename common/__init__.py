@@ -1,0 +1,19 @@
+"""The indexer of DeepSeek Sparse Attention. Only the names exported here, and `warmup.warm_up`, are public."""
+
+from dsa_indexer.cache import Cache
+from dsa_indexer.config import IndexerConfig
+from dsa_indexer.indexer import Indexer
+from dsa_indexer.plan import Plan
+from dsa_indexer.vllm_planning import kv_spans_from_batches, split_indexer_prefill_chunks, split_prefill_chunks
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Cache",
+    "Indexer",
+    "IndexerConfig",
+    "Plan",
+    "kv_spans_from_batches",
+    "split_indexer_prefill_chunks",
+    "split_prefill_chunks",
+]

@@ -1,0 +1,240 @@
+"""The public API: checks arguments, then hands them to planning or the back end."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from dsa_indexer import cache as caches
+from dsa_indexer import checks, dispatch, validation
+from dsa_indexer.backend import Scratch
+from dsa_indexer.cache import Cache
+from dsa_indexer.checks import FLOATS, FP8, HostIntegers
+from dsa_indexer.config import IndexerConfig
+from dsa_indexer.device_planning import plan_from_block_list, plan_from_lengths
+from dsa_indexer.host_planning import plan_from_host
+from dsa_indexer.plan import HighestUsed, Plan, refresh
+
+
+class Indexer:
+    """Selects each query token's best keys. It serves one stream. docs/api.md gives the whole contract.
+
+    Args:
+        device: "auto" takes Gaudi, else CUDA, else the CPU.
+        backend: "hpu", "cuda" or "reference"; "auto" takes "cuda" on a GPU and "hpu" elsewhere.
+        validate: also check values on the device, which waits for it.
+        compile: whether the hpu back end makes graphs of its programs; by default it does on Gaudi alone.
+        emulate_fp8: make the cuda back end decode FP8 in its kernels, as it does on GPUs without FP8.
+        share_scratch_with: an indexer on the same device and stream whose scratch this one uses too.
+    """
+
+    def __init__(
+        self,
+        config: IndexerConfig,
+        device: str | torch.device = "auto",
+        backend: str = "auto",
+        *,
+        validate: bool = False,
+        compile: bool | None = None,
+        emulate_fp8: bool = False,
+        share_scratch_with: "Indexer | None" = None,
+    ) -> None:
+        if not isinstance(config, IndexerConfig):
+            raise TypeError(f"config must be an IndexerConfig, got {type(config).__name__}")
+        checks.choice("validate", validate, (True, False))
+        self.config = config
+        self.device, why_device = dispatch.choose_device(device)
+        scratch = Scratch(self.device)
+        if share_scratch_with is not None:
+            if not isinstance(share_scratch_with, Indexer) or share_scratch_with.device != self.device:
+                raise ValueError(f"share_scratch_with must be an Indexer on {self.device}, got {share_scratch_with!r}")
+            scratch = share_scratch_with._backend.scratch
+        self._backend, why_backend = dispatch.create_backend(
+            backend, config, self.device, scratch, compile, emulate_fp8
+        )
+        self.backend: str = self._backend.name
+        self.reason: str = f"{why_device}; {why_backend}: {self._backend.detail}"
+        self.fp8_max: float = self._backend.fp8_max
+        self._validate = validate
+        self._identity = f"{self!r} ({self._backend.detail})"
+
+    def __repr__(self) -> str:
+        return f"Indexer({self.config}, device='{self.device}', backend='{self.backend}')"
+
+    def reserve(self) -> None:
+        """Takes the scratch now, so that a server sizes its caches around it."""
+        self._backend.reserve()
+
+    def new_cache(self, num_blocks: int) -> Cache:
+        """One layer's zeroed cache, with a pad block beyond `num_blocks` where the back end wants one."""
+        cache = caches.allocate(self.config, self.device, num_blocks, self._backend.wants_pad_block)
+        self._backend.adopt(cache)
+        return cache
+
+    def wrap_cache(self, keys: torch.Tensor, scales: torch.Tensor | None = None, pad_block: int | None = None) -> Cache:
+        """Uses a server's tensors in place: keys with their scales, BF16 keys, or vLLM's uint8 pages."""
+        cache = caches.wrap(self.config, self.device, keys, scales, pad_block)
+        self._backend.adopt(cache)
+        return cache
+
+    def plan(
+        self,
+        query_lens: HostIntegers,
+        seq_lens: HostIntegers,
+        block_table: torch.Tensor,
+        num_tokens: int | None = None,
+        slot_mapping: HostIntegers | None = None,
+    ) -> Plan:
+        """Plans a step from the host's lengths, one per request. `seq_lens` includes this step's tokens."""
+        with _inference():
+            plan = plan_from_host(
+                self._backend, self._identity, query_lens, seq_lens, block_table, num_tokens, slot_mapping
+            )
+        if self._validate and isinstance(slot_mapping, torch.Tensor):
+            validation.check_slot_mapping(slot_mapping, plan.min_tokens)
+        return plan
+
+    def plan_from_device(
+        self,
+        query_start_loc: torch.Tensor,
+        seq_lens: torch.Tensor,
+        block_table: torch.Tensor,
+        num_tokens: int,
+        max_query_len: int,
+        max_seq_len: int,
+        slot_mapping: torch.Tensor | None = None,
+        out: Plan | None = None,
+    ) -> Plan:
+        """Plans a step from device tensors, within static bounds. `out` is refreshed in place and returned."""
+        bounds = num_tokens, max_query_len, max_seq_len
+        with _inference():
+            plan = plan_from_lengths(
+                self._backend, self._identity, query_start_loc, seq_lens, block_table, *bounds, slot_mapping
+            )
+            if self._validate:
+                validation.check_lengths(query_start_loc, seq_lens, *bounds)
+                if slot_mapping is not None:
+                    validation.check_slot_mapping(slot_mapping, num_tokens)
+            return plan if out is None else refresh(out, plan)
+
+    def plan_from_blocks(
+        self,
+        block_list: torch.Tensor,
+        block_groups: torch.Tensor,
+        block_usage: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> Plan:
+        """Plans a decode step from vllm-gaudi's flat block list: one token for each slot of `slot_mapping`."""
+        with _inference():
+            plan = plan_from_block_list(
+                self._backend, self._identity, block_list, block_groups, block_usage, slot_mapping
+            )
+        if self._validate:
+            validation.check_block_list(self.config, plan.min_tokens, block_list, block_groups, block_usage)
+            validation.check_slot_mapping(slot_mapping, plan.min_tokens)
+        return plan
+
+    def store(self, plan: Plan, k: torch.Tensor, cache: Cache) -> None:
+        """Quantises `k`, [tokens, head_dim], into the cache."""
+        checks.tensor("k", k, ("tokens", self.config.head_dim), FLOATS, self.device)
+        rows = self._planned_rows(plan, "k", k)
+        self._check_cache(plan, cache)
+        if rows:
+            with _inference():
+                self._backend.store(plan, _first(rows, k), cache)
+
+    def select(
+        self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """int32 [tokens, topk]: each token's best key positions within its request, ascending, then -1."""
+        rows = self._check_queries(plan, q, weights, cache)
+        out = self._result(out, q.shape[0], self.config.topk)
+        with _inference():
+            if rows:
+                self._backend.select(plan, _first(rows, q), _first(rows, weights), cache, _first(rows, out))
+            if rows < out.shape[0]:
+                out[rows:].fill_(-1)
+        return out
+
+    def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache) -> torch.Tensor:
+        """FP32 [tokens, at least the longest row], -inf past a row's end. For inspection: it ignores the budget."""
+        rows = self._check_queries(plan, q, weights, cache)
+        out = torch.full((q.shape[0], plan.max_keys), -torch.inf, dtype=torch.float32, device=self.device)
+        if rows and plan.max_keys:
+            with _inference():
+                self._backend.scores(plan, _first(rows, q), _first(rows, weights), cache, _first(rows, out))
+        return out
+
+    def to_slots(
+        self, plan: Plan, indices: torch.Tensor, block_stride: int | None = None, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Turns positions into slots, `block * block_stride + offset`. -1 stays -1."""
+        checks.tensor("indices", indices, ("tokens", "topk"), (torch.int32,), self.device)
+        rows = self._planned_rows(plan, "indices", indices)
+        page_keys = self.config.page_keys
+        widest = (checks.INT32_MAX - page_keys + 1) // max(self._highest(plan).block, 1)  # slots are int32
+        stride = page_keys if block_stride is None else checks.integer("block_stride", block_stride, page_keys, widest)
+        out = self._result(out, *indices.shape)
+        if self._validate:
+            validation.check_indices(self.config, plan, _first(rows, indices))
+        with _inference():
+            if rows and indices.shape[1]:
+                self._backend.to_slots(plan, _first(rows, indices), stride, _first(rows, out))
+            if rows < out.shape[0]:
+                out[rows:].fill_(-1)
+        return out
+
+    def _planned_rows(self, plan: Plan, name: str, tensor: torch.Tensor) -> int:
+        """How many of the tensor's rows the plan describes; the others are padding."""
+        if not isinstance(plan, Plan):
+            raise TypeError(f"plan must be a Plan, got {type(plan).__name__}")
+        if plan.owner != self._identity:
+            raise ValueError(f"plan must come from {self._identity}, got one from {plan.owner}")
+        if tensor.shape[0] < plan.min_tokens:
+            raise ValueError(f"{name} must have at least the plan's {plan.min_tokens} rows, got {tensor.shape[0]}")
+        return min(tensor.shape[0], plan.padded_tokens)
+
+    def _check_queries(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache) -> int:
+        checks.tensor("q", q, ("tokens", self.config.num_heads, self.config.head_dim), (*FLOATS, FP8), self.device)
+        checks.tensor("weights", weights, (q.shape[0], self.config.num_heads), FLOATS, self.device)
+        rows = self._planned_rows(plan, "q", q)
+        self._check_cache(plan, cache)
+        return rows
+
+    def _check_cache(self, plan: Plan, cache: Cache) -> None:
+        if not isinstance(cache, Cache):
+            raise TypeError(f"cache must come from new_cache or wrap_cache, got {type(cache).__name__}")
+        config = self.config
+        shape = ("blocks", config.page_keys, config.head_dim)
+        checks.tensor("cache.keys", cache.keys, shape, (caches.key_dtype(config),), self.device)
+        self._backend.adopt(cache)
+        block, slot = self._highest(plan)
+        if block >= cache.num_blocks:
+            raise ValueError(f"block_table must name blocks below the cache's {cache.num_blocks}, got {block}")
+        capacity = cache.keys.shape[0] * config.page_keys
+        if slot >= capacity:
+            raise ValueError(f"slot_mapping must name slots below the cache's {capacity}, got {slot}")
+
+    def _highest(self, plan: Plan) -> HighestUsed:
+        return validation.read_highest(self.config, plan) if self._validate else plan.highest
+
+    def _result(self, out: torch.Tensor | None, rows: int, columns: int) -> torch.Tensor:
+        if out is None:
+            return torch.empty((rows, columns), dtype=torch.int32, device=self.device)
+        checks.tensor("out", out, ("tokens", "topk"), (torch.int32,), self.device)
+        if out.shape[0] < rows or out.shape[1] < columns:
+            raise ValueError(f"out must be at least [{rows}, {columns}], got {list(out.shape)}")
+        if out.shape != (rows, columns):
+            out = out[:rows, :columns]
+        if (rows > 1 and out.stride(0) == 0) or (columns > 1 and out.stride(1) == 0):
+            raise ValueError(f"out must not overlap itself, got strides {out.stride()}")
+        return out
+
+
+def _first(rows: int, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.shape[0] == rows else tensor[:rows]
+
+
+def _inference() -> AbstractContextManager[Any]:
+    """One autograd mode for every call, since compiled programs are keyed by it. A caller's trace keeps its own."""
+    return torch.no_grad() if torch.compiler.is_compiling() else torch.inference_mode()

@@ -1,0 +1,119 @@
+"""A step reduced to rows: for each query token, whose block table it reads and how many keys it sees."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+
+class Rows(NamedTuple):
+    """One int32 per token."""
+
+    request_ids: torch.Tensor
+    visible: torch.Tensor
+    slots: torch.Tensor
+    decoding: torch.Tensor  # 1 where the token's request counts as decoding
+
+
+class HostStep(NamedTuple):
+    """A step whose lengths the host knows: one entry per request."""
+
+    first_rows: np.ndarray
+    query_lens: np.ndarray
+    seq_lens: np.ndarray
+
+
+class DeviceStep(NamedTuple):
+    """A step known by its static bounds."""
+
+    query_start_loc: torch.Tensor
+    num_tokens: int
+    max_query_len: int
+    max_keys: int
+
+
+class BlockStep(NamedTuple):
+    """A decode step, one token a request, over a flat list of blocks."""
+
+    blocks: torch.Tensor
+    owners: torch.Tensor  # each block's request, or -1
+    entries: torch.Tensor  # [requests, table width]: where in the list each of a request's blocks stands
+    visible: torch.Tensor
+    max_keys: int
+
+
+class Schedule(NamedTuple):
+    """A back end's work for one step."""
+
+    launches: Any = ()  # host values, which fix every shape
+    tensors: tuple[torch.Tensor, ...] = ()  # values that a replay may change
+
+
+class HighestUsed(NamedTuple):
+    """What a step addresses, as far as the host knows; the cache it meets must hold that much."""
+
+    block: int = -1
+    slot: int = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """One step's work, for every layer. Made by an `Indexer`; the public part is the four properties."""
+
+    owner: str
+    kind: str  # "host", "device" or "blocks"
+    min_tokens: int  # rows that k, q and weights must have
+    max_keys: int
+    rows: Rows
+    block_table: torch.Tensor  # contiguous, and the plan's own
+    table_blocks: torch.Tensor  # int32 [1]: how many of its columns came from the caller
+    schedule: Schedule
+    highest: HighestUsed
+
+    @property
+    def padded_tokens(self) -> int:
+        """The number of rows to pad activations to."""
+        return self.rows.visible.shape[0]
+
+    @property
+    def request_ids(self) -> torch.Tensor:
+        """int32 [padded_tokens]: each token's request, or -1 for padding."""
+        return self.rows.request_ids
+
+    @property
+    def visible(self) -> torch.Tensor:
+        """int32 [padded_tokens]: how many keys each token sees."""
+        return self.rows.visible
+
+    @property
+    def slots(self) -> torch.Tensor:
+        """int32 [padded_tokens]: where `store` puts each token's key, or -1."""
+        return self.rows.slots
+
+
+def refresh(old: Plan, new: Plan) -> Plan:
+    """Copies `new` into the memory of `old`, which captured graphs go on reading."""
+    if not isinstance(old, Plan):
+        raise TypeError(f"out must be a Plan, got {type(old).__name__}")
+    if _bounds(old) != _bounds(new) or old.owner != new.owner or old.schedule.launches != new.schedule.launches:
+        raise ValueError(
+            f"out must come from this indexer, with the same bounds and max_query_len: {_bounds(new)}, "
+            f"got {_bounds(old)}"
+        )
+    for target, source in zip(_tensors(old), _tensors(new), strict=True):
+        target.copy_(source)
+    return old
+
+
+def _bounds(plan: Plan) -> dict[str, Any]:
+    return {
+        "kind": plan.kind,
+        "tokens": plan.padded_tokens,
+        "keys": plan.max_keys,
+        "block_table": tuple(plan.block_table.shape),
+    }
+
+
+def _tensors(plan: Plan) -> tuple[torch.Tensor, ...]:
+    return (*plan.rows, plan.block_table, *plan.schedule.tensors)

@@ -1,0 +1,70 @@
+"""The definition of the indexer, one row at a time. It keeps no budget, reads the device and cannot be captured."""
+
+import torch
+
+from dsa_indexer.backend import MIN_AMAX, Backend
+from dsa_indexer.cache import Cache
+from dsa_indexer.checks import FP8
+from dsa_indexer.config import IndexerConfig
+from dsa_indexer.plan import Plan
+
+
+def quantize(config: IndexerConfig, x: torch.Tensor, fp8_max: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """Values in the cache's dtype, and one FP32 scale for each vector along the last axis."""
+    if config.cache_dtype == "bf16" or x.dtype == FP8:
+        return x.bfloat16() if config.cache_dtype == "bf16" else x, torch.ones(x.shape[:-1], device=x.device)
+    scale = x.float().abs().amax(-1).clamp(min=MIN_AMAX).double() / fp8_max
+    scale = (scale.log2().ceil().exp2() if config.scale_format == "ue8m0" else scale).float()
+    return (x.float() / scale[..., None]).clamp(-fp8_max, fp8_max).to(FP8), scale
+
+
+def score(q: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor, key_scales: torch.Tensor) -> torch.Tensor:
+    """FP64 [keys], from q [heads, dim], weights [heads], keys [keys, dim] and key_scales [keys]."""
+    return key_scales.double() * (weights.double()[:, None] * (q.double() @ keys.double().T).relu()).sum(0)
+
+
+def top_positions(scores: torch.Tensor, topk: int) -> torch.Tensor:
+    """The best `topk` positions, ascending. Ties go to the lower position, and NaN is left out."""
+    positions = torch.arange(len(scores), device=scores.device)
+    if len(scores) <= topk:
+        return positions
+    positions = positions[~scores.isnan()]
+    return positions[scores[positions].argsort(descending=True, stable=True)[:topk]].sort().values
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    detail = "plain PyTorch in FP64, one row at a time"
+
+    def store(self, plan: Plan, k: torch.Tensor, cache: Cache) -> None:
+        slots = plan.slots[: len(k)].long()
+        values, scales = quantize(self.config, k[slots >= 0], self.fp8_max)
+        place = slots[slots >= 0] // self.config.page_keys, slots[slots >= 0] % self.config.page_keys
+        cache.keys[place] = values
+        if cache.scales is not None:
+            cache.scales[place] = scales
+
+    def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
+        out.fill_(-1)
+        for row in range(len(q)):
+            best = top_positions(self._score_row(plan, row, q, weights, cache), self.config.topk)
+            out[row, : len(best)] = best
+
+    def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
+        for row in range(len(q)):
+            out[row, : plan.visible[row]] = self._score_row(plan, row, q, weights, cache)
+
+    def to_slots(self, plan: Plan, indices: torch.Tensor, block_stride: int, out: torch.Tensor) -> None:
+        requests = plan.request_ids[: len(indices), None].long()
+        columns, offsets = indices.long() // self.config.page_keys, indices % self.config.page_keys
+        valid = (indices >= 0) & (requests >= 0) & (columns < plan.table_blocks)
+        blocks = plan.block_table[requests * valid, columns * valid]
+        out.copy_(torch.where(valid & (blocks >= 0), blocks * block_stride + offsets, -1))
+
+    def _score_row(self, plan: Plan, row: int, q: torch.Tensor, weights: torch.Tensor, cache: Cache) -> torch.Tensor:
+        positions = torch.arange(int(plan.visible[row]), device=self.device)
+        blocks = plan.block_table[int(plan.request_ids[row]), positions // self.config.page_keys].long()
+        place = blocks, positions % self.config.page_keys
+        key_scales = torch.ones_like(positions) if cache.scales is None else cache.scales[place]
+        values, q_scales = quantize(self.config, q[row], self.fp8_max)
+        return score(values, weights[row].float() * q_scales, cache.keys[place], key_scales).float()

@@ -1,0 +1,46 @@
+"""The row arithmetic that every kind of plan shares, in operators that Gaudi documents."""
+
+import torch
+
+from dsa_indexer.config import IndexerConfig
+
+
+def take(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """Flat `values[index]`, as `index_select`: tensor indexing leaves Gaudi's compiled graphs."""
+    return values.reshape(-1).index_select(0, index.reshape(-1)).view(index.shape)
+
+
+def iota(length: int, like: torch.Tensor) -> torch.Tensor:
+    return torch.arange(length, dtype=torch.int32, device=like.device)
+
+
+def own_copy(tensor: torch.Tensor, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def visible_keys(config: IndexerConfig, seen_tokens: torch.Tensor) -> torch.Tensor:
+    return seen_tokens if config.compress_ratio == 1 else seen_tokens // config.compress_ratio
+
+
+def key_slots(
+    config: IndexerConfig,
+    block_table: torch.Tensor,
+    request_ids: torch.Tensor,
+    seen_tokens: torch.Tensor,
+    slot_mapping: torch.Tensor | None,
+) -> torch.Tensor:
+    """Where each token's key goes, or -1. `seen_tokens` is its position plus one, and 0 for padding."""
+    stored = seen_tokens > 0
+    if slot_mapping is not None:
+        stored = stored & (slot_mapping >= 0)
+        if config.compress_ratio == 1:
+            return torch.where(stored, slot_mapping, -1)
+    # Under compression only the mapping's sign is read, so token slots and key slots serve alike.
+    visible = visible_keys(config, seen_tokens)
+    if config.compress_ratio > 1:
+        stored = stored & (visible * config.compress_ratio == seen_tokens)
+    key = visible - 1
+    column = key // config.page_keys
+    entry = (request_ids * block_table.shape[1] + column).clamp(0, block_table.numel() - 1)
+    slots = (take(block_table, entry) - column) * config.page_keys + key
+    return torch.where(stored, slots, -1).clamp(min=-1)

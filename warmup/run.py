@@ -1,0 +1,52 @@
+"""Runs each of a back end's shapes once, on rows that are all padding."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable
+
+import torch
+from tqdm import tqdm
+
+from dsa_indexer import Cache, Indexer, checks
+from dsa_indexer.backend import WarmupStep
+from dsa_indexer.checks import FLOATS, FP8
+from dsa_indexer.config import MAX_STEP_TOKENS
+
+
+def warm_up(indexer: Indexer, cache: Cache, buckets: Iterable[int] | None = None, *, progress: bool = True) -> None:
+    """After this, no step within the config's limits compiles anything. No stored key changes.
+
+    Args:
+        cache: any one layer's, of any size; the others must be laid out alike.
+        buckets: token totals that the server pads to and passes as `num_tokens`, warmed beside the indexer's own.
+        progress: show a progress bar on a terminal.
+    """
+    if not isinstance(indexer, Indexer):
+        raise TypeError(f"indexer must be an Indexer, got {type(indexer).__name__}")
+    if buckets is not None and not isinstance(buckets, Iterable):
+        raise TypeError(f"buckets must be a list of token totals, got {buckets!r}")
+    given = () if buckets is None else buckets
+    totals = [checks.integer(f"buckets[{index}]", total, 1, MAX_STEP_TOKENS) for index, total in enumerate(given)]
+    steps = indexer._backend.warmup_steps(totals)
+    for step in tqdm(steps, desc="Warming up", unit="shape", leave=False, disable=None if progress else True):
+        _run(indexer, cache, step)
+    indexer._backend.synchronize()
+
+
+def _run(indexer: Indexer, cache: Cache, step: WarmupStep) -> None:
+    config = indexer.config
+    no_blocks = torch.zeros((0, 0), dtype=torch.int32)
+    for slot_mapping in ([], None):
+        plan = indexer.plan([], [], no_blocks, step.tokens, slot_mapping)
+    plan = dataclasses.replace(plan, schedule=step.schedule)
+
+    def zeros(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        return torch.zeros((step.tokens, *shape), dtype=dtype, device=indexer.device)
+
+    dtypes = FLOATS if step.every_dtype else FLOATS[:1]
+    for dtype in dtypes:
+        indexer.store(plan, zeros(dtype, config.head_dim), cache)
+    for q_dtype, weight_dtype in itertools.product((*dtypes, FP8) if step.every_dtype else dtypes, dtypes):
+        q = zeros(q_dtype, config.num_heads, config.head_dim)
+        indices = indexer.select(plan, q, zeros(weight_dtype, config.num_heads), cache)
+    indexer.to_slots(plan, indices)
