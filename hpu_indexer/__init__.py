@@ -1,0 +1,1 @@
+"""The Gaudi back end: static-shape PyTorch programs, which run on CPUs and GPUs too."""

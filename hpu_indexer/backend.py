@@ -1,0 +1,163 @@
+"""The Gaudi back end's side of the back-end protocol."""
+
+import torch
+
+from dsa_indexer.backend import Backend, Scratch, WarmupStep
+from dsa_indexer.cache import Cache
+from dsa_indexer.checks import FP8
+from dsa_indexer.config import IndexerConfig, budget_bytes, max_blocks, max_keys
+from dsa_indexer.hpu import device_schedule, gaudi, host_schedule, programs
+from dsa_indexer.hpu.buckets import Buckets
+from dsa_indexer.hpu.host_schedule import Tile, Tiles
+from dsa_indexer.hpu.layer import Layer
+from dsa_indexer.hpu.numerics import Numerics
+from dsa_indexer.hpu.runner import Runner, choose_runner
+from dsa_indexer.plan import BlockStep, DeviceStep, HostStep, Plan, Schedule
+from dsa_indexer.rows import iota, own_copy, take
+
+EAGER_CPU_PRODUCT_BYTES = 8 << 20  # products that stay in a CPU's cache are several times faster
+
+
+class HpuBackend(Backend):
+    name = "hpu"
+    wants_pad_block = True
+
+    def __init__(self, config: IndexerConfig, device: torch.device, scratch: Scratch, compile: bool | None) -> None:
+        super().__init__(config, device, scratch)
+        # Temporaries come from the framework's allocator, so indexers share them anyway; this only holds their place.
+        self._placeholder: torch.Tensor | None = None
+        self._on_gaudi = gaudi.drives(device)
+        fp8 = config.cache_dtype == "fp8"
+        if self._on_gaudi and fp8:
+            self.fp8_max = gaudi.fp8_max()
+        self._numerics = Numerics(fp8, self.fp8_max, config.scale_format == "ue8m0", self._on_gaudi)
+        self._runner = choose_runner(device, compile)
+        self._inline = Runner()
+        eager_cpu = device.type == "cpu" and not (self._on_gaudi or compile)
+        self.buckets = Buckets(config, EAGER_CPU_PRODUCT_BYTES if eager_cpu else None)
+        self._traced_footprint = device_schedule.traced_footprint(self.buckets)
+        self.detail = f"{self._runner.description} on {gaudi.chip() if self._on_gaudi else device.type}"
+
+    def padded_tokens(self, tokens: int) -> int:
+        return self.buckets.padded_tokens(tokens) if self.config.pad else tokens
+
+    def table_shape(self, requests: int, blocks: int) -> tuple[int, int]:
+        return self.config.max_num_seqs, max_blocks(self.config)
+
+    def schedule_host(self, step: HostStep) -> Schedule:
+        return host_schedule.schedule_host(self.buckets, step, self.device)
+
+    def schedule_device(self, step: DeviceStep) -> Schedule:
+        return device_schedule.schedule_device(self.buckets, step)
+
+    def schedule_blocks(self, step: BlockStep) -> Schedule:
+        return device_schedule.schedule_blocks(self.buckets, step)
+
+    def warmup_steps(self, token_totals: list[int]) -> list[WarmupStep]:
+        def step(tokens: int, tiles: list[Tile], every_dtype: bool) -> WarmupStep:
+            schedule = host_schedule.with_sheet(self.buckets, Tiles(tuple(tiles)), [], self.device)
+            return WarmupStep(tokens, schedule, every_dtype)
+
+        spans = self.buckets.spans if max_keys(self.config) > self.config.topk else {}
+        totals = sorted({*self.buckets.token_totals, *token_totals})
+        with torch.inference_mode():
+            # Only the copies in and out of a tile depend on the step's total and on the caller's dtypes.
+            steps = [step(total, [(shape, ())], True) for total in totals for shape in spans]
+            steps += [step(total, [], True) for total in totals if not spans]
+            return steps + [step(1, [(shape, (span,))], False) for shape in spans for span in spans[shape]]
+
+    def compilations(self) -> int:
+        if self._on_gaudi:
+            return gaudi.compilations()
+        from torch._dynamo.utils import counters
+
+        return counters["stats"]["unique_graphs"]
+
+    def scored_pairs(self, plan: Plan) -> int:
+        tiles = plan.schedule.launches
+        if tiles.by_block and tiles.scored:
+            return int(plan.schedule.tensors[1].shape[0]) * self.config.page_keys
+        return sum(shape.requests * shape.rows * sum(spans) for shape, spans in tiles.scored)
+
+    def synchronize(self) -> None:
+        if self._on_gaudi:
+            gaudi.synchronize()
+        super().synchronize()
+
+    def reserve(self) -> None:
+        if self._placeholder is None:
+            self._placeholder = torch.zeros(budget_bytes(self.config), dtype=torch.int8, device=self.device)
+            self._runner.flush()
+
+    def adopt(self, cache: Cache) -> None:
+        packed = cache.scales is not None and len(cache.tensors) == 1
+        if packed or not all(tensor.is_contiguous() for tensor in cache.tensors):
+            raise ValueError(
+                "the hpu back end needs keys and scales as separate contiguous tensors, got "
+                + ("vLLM's uint8 layout" if packed else f"strides {[tensor.stride() for tensor in cache.tensors]}")
+            )
+        if not torch.compiler.is_compiling():
+            self._placeholder = None  # the caches have been sized
+
+    def store(self, plan: Plan, k: torch.Tensor, cache: Cache) -> None:
+        runner, rows = self._runner_for(plan), k.shape[0]
+        runner.flush()
+        values = runner.run(programs.quantize_keys, self._bucketed(plan, k, torch.float32), numerics=self._numerics)
+        slots = plan.slots[:rows]
+        stored = (slots >= 0) & (slots < cache.keys.shape[0] * self.config.page_keys)
+        targets = [pages.flatten(0, 1) for pages in (cache.keys, cache.scales) if pages is not None]
+        values = tuple(new[:rows] for new in values)
+        # Index -1 is undefined on Gaudi, so a token that is not stored needs somewhere harmless to write.
+        if cache.pad_block is not None:
+            slots = torch.where(stored, slots, cache.pad_block * self.config.page_keys)
+        else:
+            # It repeats a stored token's write or, failing one, rewrites slot 0 with its own contents.
+            token = iota(rows, slots) + 1
+            source = torch.where(stored, token, torch.where(stored, token, 0).amax(0, keepdim=True))
+            slots = take(torch.nn.functional.pad(slots, (1, 0)), source)
+            values = tuple(
+                torch.cat((old[:1], new)).index_select(0, source) for old, new in zip(targets, values, strict=True)
+            )
+        for target, new in zip(targets, values, strict=True):
+            if new.dtype == FP8 and not self._on_gaudi:  # PyTorch's own index_copy_ has no FP8 kernel
+                target, new = target.view(torch.int8), new.view(torch.int8)
+            target.index_copy_(0, slots.long(), new)
+        runner.flush()
+
+    def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
+        self._layer(plan, q, weights, cache).select(out)
+        self._runner_for(plan).flush()
+
+    def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
+        self._layer(plan, q, weights, cache).scores(out)
+
+    def to_slots(self, plan: Plan, indices: torch.Tensor, block_stride: int, out: torch.Tensor) -> None:
+        runner, rows = self._runner_for(plan), indices.shape[0]
+        runner.flush()
+        (slots,) = runner.run(
+            programs.physical_slots,
+            self._bucketed(plan, indices, torch.int32),
+            self._bucketed(plan, plan.request_ids[:rows], torch.int32),
+            plan.block_table,
+            plan.table_blocks,
+            torch.full((1,), block_stride, dtype=torch.int32, device=self.device),
+            page_keys=self.config.page_keys,
+        )
+        out.copy_(slots[:rows])
+        runner.flush()
+
+    def _layer(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache) -> Layer:
+        runner = self._runner_for(plan)
+        runner.flush()
+        footprint = self.buckets.footprint if plan.kind == "host" else self._traced_footprint
+        return Layer(runner, self._numerics, footprint, plan, q, weights, cache)
+
+    def _runner_for(self, plan: Plan) -> Runner:
+        """Device plans belong to the caller's graph, and start none of their own."""
+        return self._runner if plan.kind == "host" and not torch.compiler.is_compiling() else self._inline
+
+    def _bucketed(self, plan: Plan, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """A program's own copy of a caller's rows, as many as a warmed graph takes."""
+        missing = self.buckets.padded_tokens(rows.shape[0]) - rows.shape[0] if plan.kind == "host" else 0
+        rows = own_copy(rows, dtype)
+        return torch.nn.functional.pad(rows, (0, 0) * (rows.ndim - 1) + (0, missing)) if missing else rows

@@ -1,0 +1,113 @@
+"""Tiles for a step whose lengths the host knows."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from dsa_indexer.host_planning import upload
+from dsa_indexer.hpu.buckets import Buckets
+from dsa_indexer.hpu.footprint import TileShape
+from dsa_indexer.plan import HostStep, Schedule
+
+Tile = tuple[TileShape, tuple[int, ...]]
+"""A shape, and the spans of keys it sweeps."""
+
+LEAST_DECODE_FILL = 0.7
+
+
+class Tiles(NamedTuple):
+    """A schedule's launches, in the order of its sheet, which has one line for each request of each tile."""
+
+    scored: tuple[Tile, ...]
+    unscored: tuple[Tile, ...] = ()  # their rows see at most topk keys; only `scores` runs them
+    by_block: bool = False  # whether a flat block list is scored first, as a whole
+
+
+class _Run(NamedTuple):
+    """Tiles of one shape."""
+
+    shape: TileShape
+    lines: np.ndarray  # [tiles, requests, 3]
+    keys: np.ndarray  # [tiles]
+
+
+def schedule_host(buckets: Buckets, step: HostStep, device: torch.device) -> Schedule:
+    config = buckets.footprint.config
+    live = (step.query_lens > 0) & (step.seq_lens >= config.compress_ratio)
+    decoding = step.query_lens <= buckets.decode_rows
+    runs = _decode_runs(buckets, step, np.flatnonzero(live & decoding))
+    runs += _prefill_runs(buckets, step, np.flatnonzero(live & ~decoding))
+
+    scored: list[Tile] = []
+    unscored: list[Tile] = []
+    scored_lines, unscored_lines = [], []
+    for shape, lines, keys in runs:
+        long = keys > config.topk
+        granule = buckets.spans[shape][0]
+        granules = -(-keys // granule)
+        tiles = {count: (shape, buckets.cover(shape, count * granule)) for count in set(granules.tolist())}
+        scored += map(tiles.__getitem__, granules[long].tolist())
+        unscored += map(tiles.__getitem__, granules[~long].tolist())
+        scored_lines.append(lines[long].reshape(-1, 3))
+        unscored_lines.append(lines[~long].reshape(-1, 3))
+    return with_sheet(buckets, Tiles(tuple(scored), tuple(unscored)), scored_lines + unscored_lines, device)
+
+
+def with_sheet(buckets: Buckets, tiles: Tiles, lines: list[np.ndarray], device: torch.device) -> Schedule:
+    """One upload of fixed shape serves every tile, however many there are."""
+    sheet = np.zeros((buckets.sheet_lines, 3), dtype=np.int32)
+    if lines:
+        np.concatenate(lines, out=sheet[: sum(map(len, lines))])
+    return Schedule(tiles, (upload(sheet, device),))
+
+
+def _prefill_runs(buckets: Buckets, step: HostStep, requests: np.ndarray) -> list[_Run]:
+    """Covers each request with the tallest tiles that it fills to three quarters, then with shorter ones."""
+    runs = []
+    left = step.query_lens[requests]
+    stops, seq_lens = step.first_rows[requests] + left, step.seq_lens[requests]
+    for shape in buckets.prefill_shapes:
+        spare = shape.rows - 1 if shape == buckets.prefill_shapes[-1] else (shape.rows - 1) // 4
+        counts = (left + spare) // shape.rows
+        if not counts.any():
+            continue
+        owner = np.repeat(np.arange(len(requests)), counts)
+        ordinal = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+        to_go = left[owner] - ordinal * shape.rows
+        lines = np.empty((len(owner), 1, 3), dtype=np.int32)
+        lines[:, 0, 0] = stops[owner] - to_go
+        lines[:, 0, 1] = rows = np.minimum(to_go, shape.rows)
+        lines[:, 0, 2] = requests[owner]
+        runs.append(_Run(shape, lines, (seq_lens[owner] - to_go + rows) // buckets.footprint.config.compress_ratio))
+        left = np.maximum(left - counts * shape.rows, 0)
+    return runs
+
+
+def _decode_runs(buckets: Buckets, step: HostStep, requests: np.ndarray) -> list[_Run]:
+    """Batches requests of like length, so that the work follows the sum of their lengths."""
+    if not len(requests):
+        return []
+    requests = requests[np.argsort(-step.seq_lens[requests], kind="stable")]
+    keys = step.seq_lens[requests] // buckets.footprint.config.compress_ratio
+    lines = np.zeros((len(requests) + buckets.decode_shapes[0].requests, 3), dtype=np.int32)
+    for column, values in enumerate((step.first_rows[requests], step.query_lens[requests], requests)):
+        lines[: len(requests), column] = values
+
+    # Below the narrowest span, every length costs the same.
+    costs = np.maximum(keys, buckets.spans[buckets.decode_shapes[0]][0]).tolist()
+    totals = [0, *itertools.accumulate(costs)]
+    firsts: dict[TileShape, list[int]] = {}
+    first = 0
+    while first < len(costs):
+        for shape in buckets.decode_shapes:  # the last holds one request, which always fills it
+            total = totals[min(first + shape.requests, len(costs))] - totals[first]
+            if total >= LEAST_DECODE_FILL * shape.requests * costs[first] and buckets.suits(shape, costs[first]):
+                break
+        firsts.setdefault(shape, []).append(first)
+        first += shape.requests
+    return [
+        _Run(shape, lines[np.add.outer(starts, np.arange(shape.requests))], keys[starts])
+        for shape, starts in firsts.items()
+    ]
