@@ -1,0 +1,5 @@
+import sys
+
+from dsa_indexer.scripts.cli import main
+
+sys.exit(main())

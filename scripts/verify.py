@@ -1,0 +1,75 @@
+"""Holds results against the reference, in FP64 on the host."""
+
+from typing import NamedTuple
+
+import torch
+
+from dsa_indexer import Cache, Indexer, reference
+
+ELEMENT_TOLERANCE = 2**-7
+RANDOM_ROW_TOLERANCE = 2**-8
+
+
+class Mismatch(Exception):
+    """A result breaks the contract."""
+
+
+class Keys(NamedTuple):
+    """One request's quantised keys, in order of position, on the host."""
+
+    values: torch.Tensor
+    scales: torch.Tensor
+
+    def first(self, count: int) -> "Keys":
+        return Keys(self.values[:count], self.scales[:count])
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise Mismatch(message)
+
+
+def quantized_keys(indexer: Indexer, k: torch.Tensor) -> Keys:
+    """What the cache should hold for the rows of `k`."""
+    return Keys(*reference.quantize(indexer.config, k.cpu(), indexer.fp8_max))
+
+
+def stored_keys(cache: Cache, blocks: torch.Tensor, count: int) -> Keys:
+    """What the cache does hold for a request with these blocks."""
+    blocks = blocks[: -(-count // cache.keys.shape[1])].to(cache.keys.device)
+    values = cache.keys.index_select(0, blocks).cpu().flatten(0, 1)
+    scales = torch.ones(len(values)) if cache.scales is None else cache.scales.index_select(0, blocks).cpu().flatten()
+    return Keys(values, scales).first(count)
+
+
+def true_scores(
+    indexer: Indexer, q: torch.Tensor, weights: torch.Tensor, keys: Keys
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One row's FP64 scores, and the error that the contract allows each on any input."""
+    values, q_scales = reference.quantize(indexer.config, q.cpu(), indexer.fp8_max)
+    values, weights, key_values = values.double(), weights.cpu().double() * q_scales, keys.values.double()
+    magnitudes = key_values.abs() @ (weights.abs() @ values.abs()) * keys.scales.abs()
+    return reference.score(values, weights, key_values, keys.scales), ELEMENT_TOLERANCE * magnitudes
+
+
+def check_random_row(
+    indexer: Indexer, q: torch.Tensor, weights: torch.Tensor, keys: Keys, selected: torch.Tensor
+) -> None:
+    """Raises `Mismatch` unless `selected` is the top k of scores within tolerance. For finite, random inputs."""
+    selected, visible = selected.cpu().long(), len(keys.values)
+    count = min(visible, indexer.config.topk)
+    chosen = selected[:count]
+    require((selected[count:] == -1).all(), f"a row that sees {visible} keys lists more than {count}")
+    require(((chosen >= 0) & (chosen < visible)).all(), f"a row that sees {visible} keys lists a position beyond them")
+    require((chosen.diff() > 0).all(), "positions do not ascend")
+    if visible == count:
+        return
+    scores, allowed = true_scores(indexer, q, weights, keys)
+    allowed = allowed.clamp(max=RANDOM_ROW_TOLERANCE * scores.abs().max())
+    worst_chosen = (scores + allowed)[chosen].min()
+    best_left_out = (scores - allowed).index_fill(0, chosen, -torch.inf).max(0)
+    require(
+        worst_chosen >= best_left_out.values,
+        f"key {int(best_left_out.indices)} of {visible} scores at least {float(best_left_out.values):.6g} and is left "
+        f"out, while a selected key scores at most {float(worst_chosen):.6g}",
+    )
