@@ -1,0 +1,126 @@
+"""Pushes requests through a chunked-prefill scheduler with a paged cache, on seeded activations, and checks sampled
+rows against the reference. Without --trace it makes a workload that suits the device. A wrong row gives exit 1."""
+
+import argparse
+from collections.abc import Callable
+
+from dsa_indexer import IndexerConfig, dispatch
+from dsa_indexer.config import BUDGET_VARIABLE, DEFAULT_BUDGET_MB, INTEGER_LIMITS
+from dsa_indexer.models import PRESETS
+from dsa_indexer.scripts import options
+from dsa_indexer.scripts.replay import workload
+from dsa_indexer.scripts.replay.engine import Replay
+from dsa_indexer.scripts.replay.report import Report
+from dsa_indexer.scripts.replay.workload import Limit, Portion, Sizing
+from dsa_indexer.scripts.traces import Request, read_trace
+
+MAX_CHUNK_SIZE = 1 << 16  # a step's queries then take up to 4 GiB
+MAX_SEED = 2**63 - 1
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        default="deepseek-v3.2",
+        help=f"{', '.join(PRESETS)}, a model folder, a config.json or a Hugging Face id (default: %(default)s)",
+    )
+    parser.add_argument("--trace", metavar="FILE", help="requests as Mooncake JSON lines or Azure CSV")
+    parser.add_argument(
+        "--requests", type=_count_or_all, metavar="N|all", help="replay the first N (default: sized to the device)"
+    )
+    parser.add_argument(
+        "--max-output-tokens",
+        type=_count_or_all,
+        metavar="N|all",
+        help="cut each request's output to N tokens (default: sized to the device)",
+    )
+    parser.add_argument(
+        "--max-model-len",
+        type=_integer(*INTEGER_LIMITS["max_model_len"]),
+        metavar="N",
+        help="skip and report requests longer than this (default: the model's own)",
+    )
+    parser.add_argument(
+        "--chunk-size",
+        type=_integer(1, MAX_CHUNK_SIZE),
+        metavar="N",
+        help=f"most tokens in a step (default: {workload.CPU.chunk_size} on a CPU, "
+        f"else {workload.ACCELERATOR.chunk_size})",
+    )
+    parser.add_argument(
+        "--max-num-seqs",
+        type=_integer(*INTEGER_LIMITS["max_num_seqs"]),
+        default=IndexerConfig.max_num_seqs,
+        metavar="N",
+        help="most requests in a step (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--max-scratch-mb",
+        type=float,
+        metavar="MIB",
+        help=f"the scratch budget (default: ${BUDGET_VARIABLE}, else {DEFAULT_BUDGET_MB})",
+    )
+    parser.add_argument(
+        "--speculative-tokens",
+        type=_integer(*INTEGER_LIMITS["num_speculative_tokens"]),
+        default=0,
+        metavar="N",
+        help="draft tokens in each decode (default: 0)",
+    )
+    parser.add_argument("--cache-dtype", choices=("fp8", "bf16"), default="fp8", help="default: fp8")
+    parser.add_argument("--seed", type=_integer(0, MAX_SEED), default=0, metavar="N", help="default: 0")
+    options.add_device_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    device, _ = dispatch.choose_device(args.device)
+    backend = dispatch.DEFAULT_BACKENDS[device.type] if args.backend == "auto" else args.backend
+    sizing = workload.sizing_for(device.type, backend)
+    config = _config(args, sizing)
+    requests, portion = _requests(args, config, sizing)
+    indexer = options.make_indexer(args, config)
+    totals = Replay(indexer, requests, sizing.cache_tokens, args.seed).run(compiles_on_cpu=bool(args.compile))
+    report = Report(indexer, args.model, args.trace, args.seed, portion, totals)
+    print(report.as_json() if args.json else report.as_text())
+    return 0
+
+
+def _config(args: argparse.Namespace, sizing: Sizing) -> IndexerConfig:
+    return IndexerConfig.from_model(
+        args.model,
+        max_num_batched_tokens=args.chunk_size or sizing.chunk_size,
+        max_num_seqs=args.max_num_seqs,
+        max_scratch_mb=args.max_scratch_mb,
+        num_speculative_tokens=args.speculative_tokens,
+        cache_dtype=args.cache_dtype,
+        **({"max_model_len": args.max_model_len} if args.max_model_len else {}),
+    )
+
+
+def _requests(args: argparse.Namespace, config: IndexerConfig, sizing: Sizing) -> tuple[list[Request], Portion]:
+    output_cap = None if args.max_output_tokens == "all" else args.max_output_tokens or sizing.max_output_tokens
+    if args.trace is None:
+        generated = workload.generate(config, sizing, args.requests, args.seed)
+        return workload.take_portion(config, generated, None, output_cap, None)
+    if not args.trace:
+        raise ValueError("--trace must name a file, got an empty string")
+    count = None if args.requests == "all" else args.requests
+    most_work = sizing.trace_work if args.requests is None else None
+    return workload.take_portion(config, read_trace(args.trace), count, output_cap, most_work)
+
+
+def _count_or_all(text: str) -> Limit:
+    if text == "all":
+        return "all"
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, or all, got {text!r}")
+    return int(text)
+
+
+def _integer(low: int, high: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.isdecimal() or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"must be a whole number from {low} to {high}, got {text!r}")
+        return int(text)
+
+    return whole_number
