@@ -79,7 +79,8 @@ def run(args: argparse.Namespace) -> int:
     config = _config(args, sizing)
     requests, portion = _requests(args, config, sizing)
     indexer = options.make_indexer(args, config)
-    totals = Replay(indexer, requests, sizing.cache_tokens, args.seed).run(compiles_on_cpu=bool(args.compile))
+    pages = workload.cache_pages(config, sizing, requests)
+    totals = Replay(indexer, requests, pages, args.seed).run(compiles_on_cpu=bool(args.compile))
     report = Report(indexer, args.model, args.trace, args.seed, portion, totals)
     print(report.as_json() if args.json else report.as_text())
     return 0

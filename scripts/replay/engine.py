@@ -9,8 +9,6 @@ import torch
 from tqdm import tqdm
 
 from dsa_indexer import Indexer, Plan
-from dsa_indexer.hpu import gaudi
-from dsa_indexer.intmath import ceil_div
 from dsa_indexer.scripts.measure import peak_scratch
 from dsa_indexer.scripts.replay.activations import Activations
 from dsa_indexer.scripts.replay.checker import Checker
@@ -55,9 +53,7 @@ class Totals:
 
 
 class Replay:
-    def __init__(self, indexer: Indexer, requests: Sequence[Request], cache_tokens: int, seed: int) -> None:
-        longest = max(request.length for request in requests)
-        pages = ceil_div(max(cache_tokens, 2 * longest), indexer.config.block_size)
+    def __init__(self, indexer: Indexer, requests: Sequence[Request], pages: int, seed: int) -> None:
         self._indexer = indexer
         self._backend = indexer._backend
         self._requests = requests
@@ -70,9 +66,9 @@ class Replay:
 
     def run(self, compiles_on_cpu: bool = False) -> Totals:
         """Raises `Mismatch` at the first sampled row that is wrong."""
-        totals, device = self._totals, self._indexer.device
+        totals = self._totals
         # Where nothing compiles, warming would only spend minutes of a CPU on the widest shapes.
-        if device.type != "cpu" or compiles_on_cpu or gaudi.drives(device):
+        if self._indexer.device.type != "cpu" or compiles_on_cpu:
             _, totals.warmup_seconds = self._timed(lambda: warm_up(self._indexer, self._cache))
         all_tokens = sum(request.fed_tokens for request in self._requests)
         with tqdm(total=all_tokens, desc="Replaying", unit="token", unit_scale=True, leave=False, disable=None) as bar:
@@ -134,6 +130,7 @@ class Replay:
         totals.padded_tokens += plan.padded_tokens
         totals.causal_pairs += pairs
         totals.scored_pairs += self._backend.scored_pairs(plan)
+        # Prefill and decode use scratch differently, so the heaviest of each is kept for measuring.
         for kind, load in (("all", (pairs, plan.padded_tokens)), ("decode", (decode_pairs, -pairs))):
             if kind not in self._heaviest or load > self._heaviest[kind][0]:
                 self._heaviest[kind] = load, step

@@ -128,6 +128,11 @@ def take_portion(
     return taken, portion
 
 
+def cache_pages(config: IndexerConfig, sizing: Sizing, requests: Sequence[Request]) -> int:
+    longest = max(request.length for request in requests)
+    return ceil_div(max(sizing.cache_tokens, 2 * longest), config.block_size)
+
+
 def causal_pairs(config: IndexerConfig, start: int, stop: int) -> int:
     """The query-key pairs that positions `start` to `stop - 1` must score: rows within top-k need none."""
     ratio = config.compress_ratio
