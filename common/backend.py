@@ -47,6 +47,7 @@ class Backend(ABC):
     detail: str  # how it runs here, in words
     fp8_max = E4M3_MAX
     wants_pad_block = False
+    compiles = False
 
     def __init__(self, config: IndexerConfig, device: torch.device, scratch: Scratch) -> None:
         self.config = config

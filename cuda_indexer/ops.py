@@ -1,0 +1,63 @@
+"""The pipeline as custom operators: each call is one node of a caller's compiled graph, and compiles nothing there."""
+
+import itertools
+import weakref
+
+import torch
+
+from dsa_indexer.cache import split_views
+from dsa_indexer.cuda.pipeline import Pipeline
+from dsa_indexer.cuda.scheduling import Launch
+from dsa_indexer.cuda.scoring import Operands
+
+_pipelines: weakref.WeakValueDictionary[str, Pipeline] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def register(pipeline: Pipeline) -> str:
+    """A name by which the operators find `pipeline`, since they cannot take objects."""
+    name = f"indexer{next(_numbers)}"
+    _pipelines[name] = pipeline
+    return name
+
+
+# The cache goes in as its own tensors, since compilers mishandle writes through two views of one.
+@torch.library.custom_op("dsa_indexer::store", mutates_args=("cache",))
+def store(name: str, k: torch.Tensor, slots: torch.Tensor, cache: list[torch.Tensor]) -> None:
+    pipeline = _pipelines[name]
+    pipeline.store(k, slots, *split_views(pipeline.config, tuple(cache)))
+
+
+@torch.library.custom_op("dsa_indexer::rank", mutates_args=("out",))
+def rank(
+    name: str,
+    select: bool,
+    launches: list[int],
+    inputs: list[torch.Tensor],
+    cache: list[torch.Tensor],
+    out: torch.Tensor,
+) -> None:
+    """`select` or `scores`. `inputs` are the `Operands` that precede the cache's."""
+    pipeline, size = _pipelines[name], len(Launch._fields)
+    chunks = [Launch(*launches[first : first + size]) for first in range(0, len(launches), size)]
+    operands = Operands._make((*inputs, *split_views(pipeline.config, tuple(cache))))
+    (pipeline.select if select else pipeline.scores)(chunks, operands, out)
+
+
+@torch.library.custom_op("dsa_indexer::to_slots", mutates_args=())
+def to_slots(
+    name: str,
+    indices: torch.Tensor,
+    request_ids: torch.Tensor,
+    block_table: torch.Tensor,
+    table_blocks: torch.Tensor,
+    block_stride: int,
+) -> torch.Tensor:
+    out = indices.new_empty(indices.shape)
+    _pipelines[name].to_slots(indices, request_ids, block_table, table_blocks, block_stride, out)
+    return out
+
+
+@to_slots.register_fake
+def _to_slots_shape(name: str, indices: torch.Tensor, *_: object) -> torch.Tensor:
+    return indices.new_empty(indices.shape)

@@ -1,0 +1,36 @@
+"""What the kernels may assume of a GPU."""
+
+from typing import NamedTuple
+
+import torch
+
+from dsa_indexer.cuda.jit import INTERPRETED
+
+OLDEST_CAPABILITY = (8, 0)
+FIRST_FP8_CAPABILITY = (8, 9)
+
+
+class Target(NamedTuple):
+    name: str
+    has_fp8: bool
+    multiprocessors: int
+
+
+def describe(device: torch.device) -> Target:
+    if INTERPRETED:
+        return Target("Triton's interpreter", has_fp8=False, multiprocessors=1)  # its FP8 casts round wrongly
+    if device.type != "cuda":
+        raise ValueError(f"the cuda back end needs a GPU, or TRITON_INTERPRET=1 on a CPU; got device {device}")
+    if torch.version.hip:
+        raise RuntimeError(
+            "the cuda back end needs an NVIDIA GPU, got a ROCm one; pass backend='hpu' for plain PyTorch"
+        )
+    properties = torch.cuda.get_device_properties(device)
+    return for_capability((properties.major, properties.minor), properties.multi_processor_count)
+
+
+def for_capability(capability: tuple[int, int], multiprocessors: int) -> Target:
+    name = f"sm_{capability[0]}{capability[1]}"
+    if capability < OLDEST_CAPABILITY:
+        raise RuntimeError(f"the cuda back end needs sm_80 or later, got {name}; pass backend='hpu' for plain PyTorch")
+    return Target(name, capability >= FIRST_FP8_CAPABILITY, multiprocessors)
