@@ -1,0 +1,79 @@
+"""Runs the conformance cases on this device, and prints a report to paste into a bug tracker."""
+
+import argparse
+import json
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from dsa_indexer.scripts import options
+from dsa_indexer.scripts.check import addressing_cases, scoring_cases, selection_cases, serving_cases
+from dsa_indexer.scripts.check.subject import NotApplicable, Subject
+from dsa_indexer.scripts.environment import describe_environment
+from dsa_indexer.scripts.verify import Mismatch
+
+CASES: dict[str, Callable[[Subject], None]] = {
+    f"{module.__name__.rpartition('.')[2].removesuffix('_cases')}.{case.__name__}": case
+    for module in (selection_cases, scoring_cases, addressing_cases, serving_cases)
+    for case in module.CASES
+}
+
+
+class Outcome(NamedTuple):
+    case: str
+    status: str  # "passed", "failed" or "skipped"
+    seconds: float
+    detail: str
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--only", default="", metavar="TEXT", help="run the cases whose names contain TEXT")
+    options.add_device_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    names = [name for name in CASES if args.only in name]
+    if not names:
+        raise ValueError(f"--only must be part of a case's name, got {args.only!r}; the cases: {', '.join(CASES)}")
+    subject = Subject(lambda config: options.make_indexer(args, config))
+    environment = describe_environment(subject.default)
+    # Lines appear as they are known, so a case that takes the process down is the first one missing.
+    live = sys.stderr if args.json else sys.stdout
+    for key, value in environment.items():
+        print(f"{key}: {value}", file=live)
+    print(file=live, flush=True)
+    outcomes = []
+    for name in names:
+        outcomes.append(outcome := _run_case(name, subject))
+        print(f"{outcome.status:<8}{outcome.seconds:6.1f} s  {name}", file=live)
+        print("".join(f"{'':18}{line}\n" for line in outcome.detail.splitlines()), end="", file=live, flush=True)
+    counts = {status: sum(each.status == status for each in outcomes) for status in ("passed", "failed", "skipped")}
+    print("\n" + ", ".join(f"{count} {status}" for status, count in counts.items()), file=live)
+    if args.json:
+        print(
+            json.dumps({"environment": environment, **counts, "cases": [each._asdict() for each in outcomes]}, indent=2)
+        )
+    return 1 if counts["failed"] else 0
+
+
+def _run_case(name: str, subject: Subject) -> Outcome:
+    start = time.perf_counter()
+    status, detail = "passed", ""
+    try:
+        CASES[name](subject)
+    except NotApplicable as reason:
+        status, detail = "skipped", str(reason)
+    except torch.OutOfMemoryError:
+        status, detail = "skipped", "the device has too little free memory"
+    except Mismatch as error:
+        status, detail = "failed", str(error)
+    except Exception as error:  # whatever the stack raises is this case's result
+        frames = traceback.extract_tb(error.__traceback__)[-4:]
+        trail = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+        status, detail = "failed", f"{type(error).__name__}: {str(error)[:2000]}\nat {trail}"
+    return Outcome(name, status, round(time.perf_counter() - start, 2), detail)

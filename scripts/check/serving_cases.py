@@ -1,0 +1,175 @@
+"""What a server relies on: any mix of requests, replay, a budget, and no compiles."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+
+from dsa_indexer import Plan
+from dsa_indexer.hpu import gaudi
+from dsa_indexer.scripts import timing, verify
+from dsa_indexer.scripts.check.subject import NotApplicable, Subject
+from dsa_indexer.scripts.measure import peak_scratch
+from dsa_indexer.scripts.scene import PLAN_KINDS, Scene
+from dsa_indexer.scripts.verify import require
+from dsa_indexer.warmup import warm_up
+
+
+def mixed_steps(subject: Subject) -> None:
+    scene = Scene(subject.indexer(topk=32), [700, 0, 2500, 40, 900, 31]).fill()
+    chunk = subject.sized(300, 300, 7)
+    for kind in ("host", "device"):
+        scene.check_step(kind, [1, 0, chunk, subject.sized(40, 40, 10), 0, 1], spare=5)
+    scene.check_step("blocks", [1, 0, 1, 1, 1, 1], spare=3)
+    scene.check_step("host", [0] * 6, spare=2)
+
+
+def speculative_decoding(subject: Subject) -> None:
+    indexer = subject.indexer(topk=4, num_speculative_tokens=2)
+    for seq_lens, query_lens, visible in (([10], [3], [8, 9, 10]), ([5, 0], [2, 2], [4, 5, 0, 0])):
+        scene = Scene(indexer, seq_lens).fill()
+        for kind in PLAN_KINDS:
+            planned = scene.plan(kind, query_lens).visible.cpu()[: len(visible)].tolist()
+            require(planned == visible, f"expected {visible} visible keys in a {kind} plan, got {planned}")
+            scene.check_step(kind, query_lens)
+
+
+def reruns_give_the_same_bits(subject: Subject) -> None:
+    scene = Scene(subject.indexer(topk=32), [5000, 1200]).fill()
+    plan = scene.plan("host", [subject.sized(200, 20, 2), 1])
+    inputs = plan, *scene.queries(plan.padded_tokens), scene.cache
+    for method in (scene.indexer.select, scene.indexer.scores):
+        first = method(*inputs).cpu()
+        for _ in range(subject.sized(20, 3, 1)):
+            require(torch.equal(method(*inputs).cpu(), first), f"{method.__name__} gave other bits on a rerun")
+
+
+def _captured(subject: Subject, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    """`step` as the device's servers replay it. A CPU has no graphs, and runs it again."""
+    step()
+    if subject.device.type == "cuda" and subject.backend != "reference":
+        results: list[torch.Tensor] = []
+        graph = timing.capture(subject.device, lambda: results.append(step()))
+
+        def replay() -> torch.Tensor:
+            graph.replay()
+            return results[0]
+
+        return replay
+    if gaudi.drives(subject.device):
+        lazy = gaudi.is_lazy()
+        step = (
+            gaudi.as_hpu_graph(step)
+            if lazy
+            else torch.compile(step, backend=gaudi.COMPILE_BACKEND, fullgraph=True, dynamic=False)
+        )
+        step()
+    return step
+
+
+def graph_replay(subject: Subject) -> None:
+    """Four requests are captured and one longer request replayed: planned inside the graph, then refreshed outside."""
+    indexer = subject.indexer(topk=32)
+    scene = Scene(indexer, [3000, 400, 500, 600]).fill()
+    q, weights = scene.queries(8)
+    table, starts, lengths = scene.table.to(subject.device), scene.on_device([0] * 5), scene.on_device([0] * 4)
+
+    def plan(out: Plan | None = None) -> Plan:
+        return indexer.plan_from_device(
+            starts, lengths, table, num_tokens=8, max_query_len=3, max_seq_len=3000, out=out
+        )
+
+    def set_lengths(query_lens: list[int], seq_lens: list[int]) -> None:
+        starts.copy_(scene.on_device([0, *itertools.accumulate(query_lens)]))
+        lengths.copy_(scene.on_device(seq_lens))
+        plan(out=kept)
+
+    kept = plan()
+    for planner in (plan, lambda: kept):
+        set_lengths([2, 2, 2, 2], [300, 400, 500, 600])
+        replay = _captured(subject, lambda: indexer.select(planner(), q, weights, scene.cache))  # noqa: B023
+        clutter = [torch.full((size,), 7, device=subject.device) for size in (64, 4096, 1 << 20)]
+        set_lengths([3, 0, 0, 0], [3000, 0, 0, 0])
+        indices = replay()
+        for row in range(3):
+            verify.check_random_row(indexer, q[row], weights[row], scene.keys[0].first(2998 + row), indices[row])
+        require((indices.cpu()[3:] == -1).all(), "the replay left old results in its padding rows")
+        require(all((tensor.cpu() == 7).all() for tensor in clutter), "the replay wrote to memory it no longer owns")
+        if not gaudi.drives(subject.device):  # there the caller's compiler may round otherwise
+            scene.check(kept, [3, 0, 0, 0], q, weights, indices)
+
+
+def memory_stays_in_budget(subject: Subject) -> None:
+    if subject.backend == "reference":
+        raise NotApplicable("the reference keeps no budget")
+    rows, keys = subject.sized(256, 64, 4), 65536
+    geometry = {"max_model_len": keys, **subject.sized({"num_heads": 64, "head_dim": 128}, {}, {})}
+    roomy, tight = (subject.indexer(max_scratch_mb=size, **geometry) for size in (512, 8))
+    # Small whole numbers score exactly whatever the tiles, so the two budgets must agree.
+    scene = Scene(roomy, [keys])
+    scene.fill([scene.random(keys, roomy.config.head_dim).round().clamp(-1, 1)])
+    q, weights = (tensor.round().clamp(-1, 1) for tensor in scene.queries(rows))
+    expected = roomy.select(scene.plan("host", [rows]), q, weights, scene.cache)
+    out = torch.empty_like(expected)
+
+    def select(context: int) -> None:
+        tight.select(tight.plan([rows], [context], scene.table), q, weights, scene.cache, out=out)
+
+    plan = tight.plan([rows], [keys], scene.table)
+    select(keys)
+    peak = peak_scratch(tight, lambda: tight.select(plan, q, weights, scene.cache, out=out))
+    require(peak <= 8 << 20, f"select took {peak / 2**20:.2f} MiB of a budget of 8")
+    require(torch.equal(out.cpu(), expected.cpu()), "the indices depend on the budget")
+    if subject.device.type == "cuda":
+        reserved = []
+        for chunk in range(64):
+            select((chunk + 1) * keys // 64)
+            reserved.append(torch.cuda.memory_reserved(subject.device))
+        require(reserved[-1] - reserved[0] <= 8 << 20, f"reserved memory grew from {reserved[0]} to {reserved[-1]}")
+
+
+def cost_ignores_the_model_length(subject: Subject) -> None:
+    costs = []
+    for limit in (16384, 1 << 20):
+        scene = Scene(subject.indexer(max_model_len=limit), [8000]).fill()
+        inputs = scene.plan("host", [1]), *scene.queries(1), scene.cache
+        scene.check_step("host", [1])
+        if subject.device.type == "cpu":  # a shared CPU's timings are too noisy to judge by
+            costs.append(float(scene.indexer._backend.scored_pairs(inputs[0])))
+        elif subject.backend == "reference":
+            raise NotApplicable("the reference cannot be timed as a graph")
+        else:
+            costs.append(timing.median_seconds(scene.indexer, lambda: scene.indexer.select(*inputs)))  # noqa: B023
+    require(costs[1] <= 1.5 * costs[0], f"a decode costs {costs[1] / costs[0]:.2f} times as much under a 1M limit")
+
+
+def nothing_compiles_after_warmup(subject: Subject) -> None:
+    indexer = subject.indexer(num_heads=16, max_model_len=12288, max_num_seqs=2)
+    if not indexer._backend.compiles:
+        raise NotApplicable("nothing is compiled here")
+    scene = Scene(indexer, [12288])
+    warm_up(indexer, scene.cache, progress=False)
+    steps = list(itertools.product((1, 16, 17, 5965), repeat=2))
+    plans = [indexer.plan([rows], [offset + rows], scene.table) for rows, offset in steps]
+    inputs = {rows: (scene.random(rows, 64), *scene.queries(rows)) for rows in {plan.padded_tokens for plan in plans}}
+    indexer._backend.synchronize()
+    warmed = indexer._backend.compilations()
+    for rows, offset in steps:
+        plan = indexer.plan([rows], [offset + rows], scene.table)
+        k, q, weights = inputs[plan.padded_tokens]
+        indexer.store(plan, k, scene.cache)
+        indexer.to_slots(plan, indexer.select(plan, q, weights, scene.cache))
+        indexer._backend.synchronize()
+        compiled = indexer._backend.compilations() - warmed
+        require(compiled == 0, f"{rows} tokens at offset {offset} compiled {compiled} times")
+
+
+CASES = (
+    mixed_steps,
+    speculative_decoding,
+    reruns_give_the_same_bits,
+    graph_replay,
+    memory_stays_in_budget,
+    cost_ignores_the_model_length,
+    nothing_compiles_after_warmup,
+)
