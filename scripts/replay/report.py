@@ -140,5 +140,5 @@ class Report:
         totals = self.totals
         return [
             f"{totals.checked_rows:,} sampled rows match the reference; "
-            f"{totals.checked_scored_rows:,} of them see more than {self.indexer.config.topk} keys, and so test scoring"
+            f"{totals.checked_scored_rows:,} of them were scored, seeing more than {self.indexer.config.topk} keys"
         ]

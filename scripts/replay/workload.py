@@ -38,7 +38,7 @@ class Sizing:
     trace_work: Work
 
 
-ROW_BY_ROW = Sizing(512, 1 << 13, 4, 0, ROUND_REQUESTS, Work(5e10, 1 << 12, 64))
+ROW_BY_ROW = Sizing(512, 1 << 13, 4, 768, ROUND_REQUESTS, Work(5e10, 1 << 12, 64))
 CPU = Sizing(512, 1 << 13, 16, 4608, ROUND_REQUESTS, Work(8e11, 1 << 16, 1024))
 ACCELERATOR = Sizing(8192, 1 << 19, 256, 1 << 17, 2 * ROUND_REQUESTS, Work(4e14, 1 << 21, 20_000))
 GPU_KERNELS = Sizing(8192, 1 << 21, 2048, 1 << 17, 8 * ROUND_REQUESTS, Work(5e15, 1 << 24, 360_000))
