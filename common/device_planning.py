@@ -1,5 +1,9 @@
 """Plans a step from device tensors. Shapes follow static bounds alone, so this can be captured or compiled."""
 
+import functools
+from collections.abc import Callable
+from typing import ParamSpec
+
 import torch
 
 from dsa_indexer import checks
@@ -9,7 +13,23 @@ from dsa_indexer.intmath import ceil_div
 from dsa_indexer.plan import BlockStep, DeviceStep, HighestUsed, Plan, Rows
 from dsa_indexer.rows import iota, key_slots, own_copy, take, visible_keys
 
+Arguments = ParamSpec("Arguments")
 
+
+def _refreshable(make_plan: Callable[Arguments, Plan]) -> Callable[Arguments, Plan]:
+    """Plans outside inference mode, whose tensors a caller's compiled function could not update in any other mode."""
+
+    @functools.wraps(make_plan)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Plan:
+        if torch.compiler.is_compiling():
+            return make_plan(*args, **kwargs)
+        with torch.inference_mode(False):
+            return make_plan(*args, **kwargs)
+
+    return call
+
+
+@_refreshable
 def plan_from_lengths(
     backend: Backend,
     owner: str,

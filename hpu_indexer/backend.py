@@ -1,11 +1,13 @@
 """The Gaudi back end's side of the back-end protocol."""
 
+import numpy as np
 import torch
 
 from dsa_indexer.backend import Backend, Scratch, WarmupStep
 from dsa_indexer.cache import Cache
 from dsa_indexer.checks import FP8
 from dsa_indexer.config import IndexerConfig, budget_bytes, max_blocks, max_keys
+from dsa_indexer.host_planning import upload
 from dsa_indexer.hpu import device_schedule, gaudi, host_schedule, programs
 from dsa_indexer.hpu.buckets import Buckets
 from dsa_indexer.hpu.host_schedule import Tile, Tiles
@@ -31,8 +33,9 @@ class HpuBackend(Backend):
         if self._on_gaudi and fp8:
             self.fp8_max = gaudi.fp8_max()
         self._numerics = Numerics(fp8, self.fp8_max, config.scale_format == "ue8m0", self._on_gaudi)
-        self._runner = choose_runner(device, compile)
+        self._runner = choose_runner(device, compile, budget_bytes(config))
         self._inline = Runner()
+        self.compiles = self._on_gaudi or bool(compile)
         eager_cpu = device.type == "cpu" and not (self._on_gaudi or compile)
         self.buckets = Buckets(config, EAGER_CPU_PRODUCT_BYTES if eager_cpu else None)
         self._traced_footprint = device_schedule.traced_footprint(self.buckets)
@@ -45,6 +48,7 @@ class HpuBackend(Backend):
         return self.config.max_num_seqs, max_blocks(self.config)
 
     def schedule_host(self, step: HostStep) -> Schedule:
+        self._runner.flush()  # planning's operators are a graph of their own, whatever the caller does next
         return host_schedule.schedule_host(self.buckets, step, self.device)
 
     def schedule_device(self, step: DeviceStep) -> Schedule:
@@ -130,6 +134,7 @@ class HpuBackend(Backend):
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
         self._layer(plan, q, weights, cache).scores(out)
+        self._runner_for(plan).flush()
 
     def to_slots(self, plan: Plan, indices: torch.Tensor, block_stride: int, out: torch.Tensor) -> None:
         runner, rows = self._runner_for(plan), indices.shape[0]
@@ -138,9 +143,9 @@ class HpuBackend(Backend):
             programs.physical_slots,
             self._bucketed(plan, indices, torch.int32),
             self._bucketed(plan, plan.request_ids[:rows], torch.int32),
-            plan.block_table,
-            plan.table_blocks,
-            torch.full((1,), block_stride, dtype=torch.int32, device=self.device),
+            runner.lend(plan.block_table),
+            runner.lend(plan.table_blocks),
+            self._number(runner, block_stride),
             page_keys=self.config.page_keys,
         )
         out.copy_(slots[:rows])
@@ -155,6 +160,11 @@ class HpuBackend(Backend):
     def _runner_for(self, plan: Plan) -> Runner:
         """Device plans belong to the caller's graph, and start none of their own."""
         return self._runner if plan.kind == "host" and not torch.compiler.is_compiling() else self._inline
+
+    def _number(self, runner: Runner, value: int) -> torch.Tensor:
+        if self._on_gaudi and runner is not self._inline:  # as a constant, each value would need its own graph
+            return upload(np.array([value], dtype=np.int32), self.device)
+        return torch.full((1,), value, dtype=torch.int32, device=self.device)
 
     def _bucketed(self, plan: Plan, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """A program's own copy of a caller's rows, as many as a warmed graph takes."""

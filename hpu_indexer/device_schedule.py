@@ -44,7 +44,7 @@ def schedule_device(buckets: Buckets, step: DeviceStep) -> Schedule:
     tiles = ((TileShape(batch, rows), spans),) * ceil_div(most_lines(rows), batch)
 
     # Spare lines come first: a tile of nothing else writes to the last row, which a real tile then corrects.
-    line = len(tiles) * batch - 1 - iota(len(tiles) * batch, starts)
+    line = torch.arange(len(tiles) * batch - 1, -1, -1, dtype=torch.int32, device=starts.device)
     counts = (starts[1:] - starts[:-1] + (rows - 1)).clamp(min=0) // rows
     ends = counts.cumsum(0, dtype=torch.int32)
     request = torch.searchsorted(ends, line, right=True, out_int32=True).clamp(max=requests - 1)

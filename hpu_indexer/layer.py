@@ -29,6 +29,7 @@ class Layer:
         cache: Cache,
     ) -> None:
         self._run = runner.run
+        self._flush = runner.flush
         self._numerics = numerics
         self._footprint = footprint
         self._config = footprint.config
@@ -37,6 +38,7 @@ class Layer:
         self._weights = weights
         self._pages = (cache.keys,) if cache.scales is None else (cache.keys, cache.scales)
         self._tiles: Tiles = plan.schedule.launches
+        self._sheet = runner.lend(plan.schedule.tensors[0])
         self._cursor = torch.zeros(1, dtype=torch.int32, device=q.device)
 
     def select(self, out: torch.Tensor) -> None:
@@ -86,7 +88,7 @@ class Layer:
     def _open(self, shape: TileShape) -> Tensors:
         tokens, source, requests, self._cursor, *state = self._run(
             programs.open_tile,
-            self._plan.schedule.tensors[0],
+            self._sheet,
             self._cursor,
             requests=shape.requests,
             rows=shape.rows,
@@ -96,12 +98,14 @@ class Layer:
 
     def _queries(self, tokens: torch.Tensor, shape: TileShape) -> Tensors:
         """The tile's quantised queries, [requests, rows, heads, dim], and their weights."""
-        q = self._q.index_select(0, tokens).unflatten(0, shape)
-        weights = self._weights.index_select(0, tokens).unflatten(0, shape).float()
+        q = self._q.index_select(0, tokens)
+        weights = self._weights.index_select(0, tokens).float()
         if q.dtype == FP8 and self._numerics.fp8:
-            return q, weights
-        q = q.float()
-        return self._run(programs.quantize_queries, q, weights, numerics=self._numerics)
+            self._flush()  # joined to the first gather, these copies would make a graph for each total and span
+        else:
+            q = q.float()
+            q, weights = self._run(programs.quantize_queries, q, weights, numerics=self._numerics)
+        return q.unflatten(0, shape), weights.unflatten(0, shape)
 
     def _score(
         self,

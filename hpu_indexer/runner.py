@@ -8,6 +8,8 @@ import torch
 from dsa_indexer.hpu import gaudi
 from dsa_indexer.hpu.programs import Program, Tensors
 
+GRAPH_INPUT_SHARE = 32  # an HPU graph's inputs may be one part in this many of the budget
+
 
 class Runner:
     """Starts no graph of its own, so it also serves inside a caller's."""
@@ -19,6 +21,10 @@ class Runner:
 
     def flush(self) -> None:
         """Ends the graph that lazy mode is collecting."""
+
+    def lend(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor that outlives the call, in a form that is safe as a program's input."""
+        return tensor
 
 
 class LazyRunner(Runner):
@@ -50,30 +56,40 @@ class CompilingRunner(Runner):
 
 
 class HpuGraphRunner(LazyRunner):
+    """The bridge captures again when an input is another kind of view, so each must be made the same way every time."""
+
     description = "lazy mode with HPU graphs"
 
-    def __init__(self) -> None:
+    def __init__(self, max_input_bytes: int) -> None:
+        self._max_input_bytes = max_input_bytes
         self._graphs: dict[Any, Program] = {}
 
     def run(self, program: Program, *tensors: torch.Tensor, **constants: Any) -> Tensors:
+        if not self._captures(*tensors):
+            return super().run(program, *tensors, **constants)
         key = _signature(program, tensors, constants)
         self.flush()
         if key not in self._graphs:
             self._graphs[key] = gaudi.as_hpu_graph(functools.partial(program, **constants))
-            # Replays may copy their inputs into those of the capture, which must not be a plan's tensors.
-            tensors = tuple(tensor.clone() for tensor in tensors)
-            self.flush()
         # A replay overwrites the last one's outputs, which may be its own inputs.
         results = tuple(result.clone() for result in self._graphs[key](*tensors))
         self.flush()
         return results
 
+    def lend(self, tensor: torch.Tensor) -> torch.Tensor:
+        # A replay may copy its inputs into those of the capture.
+        return tensor.clone() if self._captures(tensor) else tensor
 
-def choose_runner(device: torch.device, compile: bool | None) -> Runner:
+    def _captures(self, *inputs: torch.Tensor) -> bool:
+        """A graph keeps its last inputs for good. Large ones also mean long work, where a replay saves least."""
+        return sum(tensor.numel() * tensor.element_size() for tensor in inputs) <= self._max_input_bytes
+
+
+def choose_runner(device: torch.device, compile: bool | None, budget: int) -> Runner:
     if not gaudi.drives(device):
         return CompilingRunner("inductor") if compile else Runner()
     if gaudi.is_lazy():
-        return LazyRunner() if compile is False else HpuGraphRunner()
+        return LazyRunner() if compile is False else HpuGraphRunner(budget // GRAPH_INPUT_SHARE)
     return Runner() if compile is False else CompilingRunner(gaudi.COMPILE_BACKEND)
 
 

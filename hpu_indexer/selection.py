@@ -59,7 +59,7 @@ def _kept_so_far(scores: torch.Tensor, k: int) -> torch.Tensor:
     cutoff = _kth_best(scores, k)
     above = (scores > cutoff).int().cumsum(1, dtype=torch.int32)
     tied = (scores == cutoff).int().cumsum(1, dtype=torch.int32)
-    return above.add_(torch.minimum(tied, k - above[:, -1:]))
+    return above.add_(torch.minimum(tied, (above[:, -1:] - k).neg()))  # Gaudi documents no int32 `k - tensor`
 
 
 def _kth_best(scores: torch.Tensor, k: int) -> torch.Tensor:

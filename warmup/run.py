@@ -17,7 +17,7 @@ def warm_up(indexer: Indexer, cache: Cache, buckets: Iterable[int] | None = None
     """After this, no step within the config's limits compiles anything. No stored key changes.
 
     Args:
-        cache: any one layer's, of any size; the others must be laid out alike.
+        cache: any one layer's; the others must be laid out alike and, on Gaudi, hold as many blocks.
         buckets: token totals that the server pads to and passes as `num_tokens`, warmed beside the indexer's own.
         progress: show a progress bar on a terminal.
     """
