@@ -44,10 +44,11 @@ class Numerics:
         requests, rows, heads, dim = q.shape
         q = q.view(requests, rows * heads, dim)
         q = q if self.on_gaudi else q.float()
-        weights = weights[..., None]
+        weights = weights.view(requests, rows * heads, 1)
+        # The view comes last: in a traced graph, writing through one adds nodes for each piece.
         scores = torch.cat(
             [
-                self._products(q, some_keys).view(requests, rows, heads, -1).relu_().mul_(weights).sum(2)
+                self._products(q, some_keys).relu_().mul_(weights).view(requests, rows, heads, -1).sum(2)
                 for some_keys in keys.split(piece, 1)
             ],
             2,
