@@ -52,7 +52,7 @@ class Layer:
         for shape, spans in (*self._tiles.scored, *self._tiles.unscored):
             tokens, source, requests, *_, first_key = self._open(shape)
             operands = self._queries(tokens, shape) if block_scores is None else ()
-            parts = []
+            parts: list[torch.Tensor] = []
             for span in spans:
                 if block_scores is None:
                     parts += self._score(programs.score_span, operands, shape, requests, first_key, span)
@@ -81,7 +81,9 @@ class Layer:
                 inputs = (*state, visible, *operands)
                 state[:] = self._score(programs.sweep_span, inputs, shape, requests, state[2], span)
             else:
-                state[:] = programs.select_span(*state, visible, self._look_up(block_scores, requests, state[2], span))
+                state[:] = programs.select_span(
+                    state[0], state[1], state[2], visible, self._look_up(block_scores, requests, state[2], span)
+                )
         (positions,) = self._run(programs.close_tile, state[0], state[1], visible, source)
         out.index_copy_(0, tokens.long(), positions)
 

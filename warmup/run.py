@@ -36,9 +36,8 @@ def warm_up(indexer: Indexer, cache: Cache, buckets: Iterable[int] | None = None
 def _run(indexer: Indexer, cache: Cache, step: WarmupStep) -> None:
     config = indexer.config
     no_blocks = torch.zeros((0, 0), dtype=torch.int32)
-    for slot_mapping in ([], None):
-        plan = indexer.plan([], [], no_blocks, step.tokens, slot_mapping)
-    plan = dataclasses.replace(plan, schedule=step.schedule)
+    indexer.plan([], [], no_blocks, step.tokens, slot_mapping=[])  # given slots take other operators
+    plan = dataclasses.replace(indexer.plan([], [], no_blocks, step.tokens), schedule=step.schedule)
 
     def zeros(dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.zeros((step.tokens, *shape), dtype=dtype, device=indexer.device)
