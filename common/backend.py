@@ -40,6 +40,7 @@ class WarmupStep(NamedTuple):
     tokens: int
     schedule: Schedule
     every_dtype: bool  # whether the inputs' dtypes change what it compiles
+    strided: bool = False  # whether the weights should be, so that no input is passed on as it is
 
 
 class Backend(ABC):

@@ -143,7 +143,7 @@ def _own_mapping(
         given = slot_mapping.reshape(-1)
     else:
         flat = slot_mapping.reshape(-1) if isinstance(slot_mapping, (torch.Tensor, np.ndarray)) else slot_mapping
-        given = checks.host_integers("slot_mapping", flat[:tokens], -1, checks.INT32_MAX)
+        given = checks.host_integers("slot_mapping", flat, -1, checks.INT32_MAX)[:tokens]
     if len(given) < tokens:
         raise ValueError(f"slot_mapping must have a slot for each of the {tokens} tokens, got {len(given)}")
     if isinstance(given, torch.Tensor):

@@ -18,8 +18,15 @@ def own_copy(tensor: torch.Tensor, dtype: torch.dtype = torch.int32) -> torch.Te
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
+def floor_div(values: torch.Tensor, divisor: int) -> torch.Tensor:
+    """A shift where possible, since integer division is many times slower."""
+    if divisor & (divisor - 1):
+        return values // divisor
+    return torch.bitwise_right_shift(values, divisor.bit_length() - 1) if divisor > 1 else values
+
+
 def visible_keys(config: IndexerConfig, seen_tokens: torch.Tensor) -> torch.Tensor:
-    return seen_tokens if config.compress_ratio == 1 else seen_tokens // config.compress_ratio
+    return floor_div(seen_tokens, config.compress_ratio)
 
 
 def key_slots(
@@ -40,7 +47,7 @@ def key_slots(
     if config.compress_ratio > 1:
         stored = stored & (visible * config.compress_ratio == seen_tokens)
     key = visible - 1
-    column = key // config.page_keys
+    column = floor_div(key, config.page_keys)
     entry = (request_ids * block_table.shape[1] + column).clamp(0, block_table.numel() - 1)
     slots = (take(block_table, entry) - column) * config.page_keys + key
     return torch.where(stored, slots, -1).clamp(min=-1)

@@ -37,14 +37,12 @@ class CudaBackend(Backend):
 
     def warmup_steps(self, token_totals: list[int]) -> list[WarmupStep]:
         """No kernel depends on a step's sizes, so one row warms each: every tile of selection, and the merge."""
-        scheduler, selector = self._pipeline.scheduler, self._pipeline.selector
         longest = max_keys(self.config)
-        narrowest = [1, *(selector.segment_keys(tile) + 1 for tile in selector.tiles[:-1])]
-        shapes = [(keys, keys) for keys in narrowest if sum(scheduler.row_bytes(keys, keys)) <= scheduler.capacity]
-        shapes = [(keys, window) for keys, window in shapes if keys <= max(longest, 1)]
+        widest = self._pipeline.scheduler.widest_window(max(longest, 1))
+        shapes = [(window, window) for window in sorted(self._pipeline.selector.distinct_windows(widest))]
         if longest > self.config.topk:
             shapes.append((max(self.config.topk, WINDOW_ALIGNMENT) + 1, WINDOW_ALIGNMENT))
-        return [WarmupStep(1, Schedule((Launch(0, 1, *shape, 0, 1, 0, 1),)), True) for shape in shapes]
+        return [WarmupStep(2, Schedule((Launch(0, 1, *shape, 0, 1, 0, 1),)), True, strided=True) for shape in shapes]
 
     def compilations(self) -> int:
         return jit.compilations()

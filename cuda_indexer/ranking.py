@@ -6,15 +6,15 @@ A search finds the cut-off by counting, so no bin can overflow and no atomic dec
 import triton
 import triton.language as tl
 
-LANES = tl.constexpr(128)  # a tile's row is one warp's load, four scores a thread
-import os
-FLOATS = tl.constexpr(int(os.environ.get("FLOATS", 1)))
+from dsa_indexer.cuda.jit import bound
+
+WORD = tl.constexpr(32)  # a tile's row is as wide as an integer, so that its flags pack into one
 _MOST_GUESSES = tl.constexpr(24)
 
 
 @triton.jit
 def tile_columns(TILE: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, TILE // LANES)[:, None] * LANES + tl.arange(0, LANES)[None, :]
+    return tl.arange(0, TILE // WORD)[:, None] * WORD + tl.arange(0, WORD)[None, :]
 
 
 @triton.jit
@@ -27,11 +27,11 @@ def keep_best(
     Returns how many were kept and a value that they all reach. Their columns can be read at once.
     """
     low, high, at_low, at_high = _find_cutoff(scores, size, k, floor)
-    keep = scores >= _from_ordinal(low)
+    kept = _pack(scores >= _from_ordinal(low))
     if at_low > k:
-        above = scores >= _from_ordinal(high)
-        keep = above | (keep & (_count_before(keep & ~above) < k - at_high))
-    _scatter_columns(tl.where(keep, _count_before(keep), -1), columns_out)
+        above = _pack(scores >= _from_ordinal(high))
+        kept = above | _first_bits(kept ^ above, k - at_high)
+    _write_columns(kept, columns_out)
     tl.debug_barrier()
     return tl.minimum(at_low, k), _from_ordinal(low)
 
@@ -78,7 +78,9 @@ def _find_cutoff(
 
 @triton.jit
 def _logit(count: tl.tensor, size: tl.tensor) -> tl.tensor:
-    return tl.log2((count.to(tl.float32) + 0.5) / (tl.maximum(size - count, 0).to(tl.float32) + 0.5))
+    """Up to a factor. A float's bits are close enough to its logarithm, and take no time."""
+    inside, outside = count.to(tl.float32) + 0.5, tl.maximum(size - count, 0).to(tl.float32) + 0.5
+    return (inside.to(tl.int32, bitcast=True) - outside.to(tl.int32, bitcast=True)).to(tl.float32)
 
 
 @triton.jit
@@ -95,28 +97,43 @@ def _from_ordinal(ordinal: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _count(flags: tl.tensor) -> tl.tensor:
-    if FLOATS:
-        return tl.sum(tl.where(flags, 1.0, 0.0)).to(tl.int32)
-    else:
-        return tl.sum(flags.to(tl.int32))
+    """In floats, whose adder is idle while the integer unit compares."""
+    return tl.sum(tl.where(flags, 1.0, 0.0)).to(tl.int32)
 
 
 @triton.jit
-def _count_before(flags: tl.tensor) -> tl.tensor:
-    ones = flags.to(tl.int32)
-    row_totals = tl.sum(ones, 1)
-    return tl.cumsum(ones, 1) - ones + (tl.cumsum(row_totals, 0) - row_totals)[:, None]
+def _pack(flags: tl.tensor) -> tl.tensor:
+    words = tl.sum(tl.where(flags, (1 << tl.arange(0, WORD).to(tl.uint32))[None, :], 0), 1)
+    # The sum leaves each word copied across eight threads. This deals them out, one to a thread.
+    return tl.gather(words, tl.arange(0, words.numel), 0)
 
 
 @triton.jit
-def _scatter_columns(ranks: tl.tensor, columns_out: tl.tensor) -> None:
-    """A thread's four ranks go out one by one. Stored as one tensor, they would first cross shared memory."""
-    QUADS: tl.constexpr = ranks.numel // 4
-    evens, odds = tl.split(tl.reshape(ranks, (QUADS, 2, 2)))
-    first, third = tl.split(evens)
-    second, fourth = tl.split(odds)
-    column = tl.arange(0, QUADS) * 4
-    tl.store(columns_out + first, column, first >= 0)
-    tl.store(columns_out + second, column + 1, second >= 0)
-    tl.store(columns_out + third, column + 2, third >= 0)
-    tl.store(columns_out + fourth, column + 3, fourth >= 0)
+def _popcount(words: tl.tensor) -> tl.tensor:
+    """The compiler knows this idiom, and emits one instruction."""
+    words -= (words >> 1) & 0x55555555
+    words = (words & 0x33333333) + ((words >> 2) & 0x33333333)
+    return ((((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit
+def _first_bits(words: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Only the first `wanted` set bits, counting across the words."""
+    counts = _popcount(words)
+    own = wanted - (tl.cumsum(counts, 0) - counts)
+    rest = words
+    for cleared in range(WORD):
+        rest = tl.where(cleared < own, rest & (rest - 1), rest)
+    return words ^ rest
+
+
+@triton.jit
+def _write_columns(words: tl.tensor, columns_out: tl.tensor) -> None:
+    """Each thread lists the set bits of one word."""
+    counts = _popcount(words)
+    first_column = tl.arange(0, words.numel) * WORD
+    columns_out += tl.cumsum(counts, 0) - counts
+    for written in range(bound(tl.max(counts))):
+        rest = words & (words - 1)
+        tl.store(columns_out + written, first_column + _popcount((words ^ rest) - 1), written < counts)
+        words = rest

@@ -1,6 +1,7 @@
 """Lays a chunk's temporaries out in scratch, and cuts steps into chunks that fit it."""
 
 import bisect
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +55,7 @@ class Scheduler:
         budget -= budget % (ALLOCATOR_BLOCK if budget >= 5 * ALLOCATOR_BLOCK else 512)
         needed = config.max_num_batched_tokens * sum(self.row_bytes(longest, selector.widest_window(longest)))
         self.capacity = max(min(budget, needed), least)
+        self._room = functools.lru_cache(maxsize=1024)(self._rows_that_fit)
 
     def row_bytes(self, keys: int, window: int) -> RowBytes:
         return RowBytes(
@@ -71,17 +73,10 @@ class Scheduler:
         ratio = self._config.compress_ratio
         longest = int(step.seq_lens.max(where=step.query_lens > 0, initial=0)) // ratio
         window = self._window(longest, rows)
-        if rows <= self._rows_that_fit(longest, window):
+        if rows <= self._room(longest, window):
             chunks = [Chunk(0, rows, longest)]
         else:
-            # Rounded up, the lengths of a large batch come down to a few that are worked out once.
-            rooms: dict[int, int] = {}
-
-            def rows_that_fit(keys: int) -> int:
-                keys = min(round_up(keys, 1 << max(keys.bit_length() - 4, 0)), longest)
-                return rooms.get(keys) or rooms.setdefault(keys, self._rows_that_fit(keys, window))
-
-            chunks = chunk_requests(step, ratio, rows_that_fit)
+            chunks = chunk_requests(step, ratio, lambda keys: self._room(min(_coarse(keys), longest), window))
         decoding = step.query_lens <= decode_tokens(self._config)
         decodes, prefills = (_RowRuns(step, kind) for kind in (decoding, ~decoding))
         return tuple(
@@ -96,6 +91,11 @@ class Scheduler:
             for first, stop, _ in chunk_evenly(0, rows, keys, self._rows_that_fit(keys, window))
         )
 
+    def widest_window(self, longest: int) -> int:
+        """The most keys, up to `longest`, that a single row can take at once."""
+        widths = range(1, self._selector.widest_window(longest) + 1)
+        return bisect.bisect_right(widths, self.capacity, key=lambda keys: sum(self.row_bytes(keys, keys)))
+
     def _rows_that_fit(self, keys: int, window: int) -> int:
         return self.capacity // sum(self.row_bytes(keys, min(window, keys)))
 
@@ -108,6 +108,11 @@ class Scheduler:
                 break
             window = round_up(ceil_div(window, 2), WINDOW_ALIGNMENT)
         return window
+
+
+def _coarse(keys: int) -> int:
+    """Rounded up by at most an eighth, a batch's lengths come down to a few whose room is remembered."""
+    return round_up(keys, 1 << max(keys.bit_length() - 4, 0))
 
 
 class _RowRuns:

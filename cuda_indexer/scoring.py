@@ -18,7 +18,7 @@ from dsa_indexer.cuda.target import Target
 from dsa_indexer.intmath import ceil_div, pow2_ceil
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
-PROGRAMS_PER_MULTIPROCESSOR = 64  # enough that the last wave is a small share
+PROGRAMS_PER_MULTIPROCESSOR = 32  # enough that the last wave is a small share
 
 
 class Operands(NamedTuple):
@@ -58,9 +58,9 @@ class TritonScorer:
             "TOKENS": self._tokens,
             "BLOCK": block,
             "NATIVE": native,
-            "CARRY": 1,
             "num_warps": 4,
             "num_stages": 2 if wide else 3,
+            "maxnreg": 128 if native and not wide else None,  # four programs a multiprocessor, not three
         }
 
     def score(self, operands: Operands, rows: range, keys: range, unscored: int, out: torch.Tensor) -> None:
@@ -107,7 +107,9 @@ def _load_operand(base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, NATIVE: 
 
 
 @triton.jit
-def _page_of(table_row: tl.tensor, block: tl.tensor, end: tl.tensor, pages: tl.tensor, PAGE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def _page_of(
+    table_row: tl.tensor, block: tl.tensor, end: tl.tensor, PAGE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     """The page of a block's keys: one for all where that holds. Past `end`, the request's last."""
     position = block if PAGE % BLOCK == 0 else block + tl.arange(0, BLOCK)
     return tl.load(table_row + tl.minimum(position, end - 1).to(tl.uint32) // PAGE)
@@ -144,7 +146,6 @@ def _score_kernel(
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
     NATIVE: tl.constexpr,
-    CARRY: tl.constexpr,
 ) -> None:
     tile_row = first_row + tl.program_id(0) * TOKENS
     row = tile_row + tl.arange(0, TOKENS)
@@ -176,13 +177,10 @@ def _score_kernel(
         span = tl.maximum(tl.cdiv(end - first_key, tl.num_programs(1) * BLOCK) * BLOCK, least_span)
         start = first_key + tl.program_id(1) * span
         table_row = block_table + current.to(tl.int64) * table_width
-        next_page = _page_of(table_row, start, end, pages, PAGE, BLOCK)
+        next_page = _page_of(table_row, start, end, PAGE, BLOCK)
         for block in range(bound(start), bound(tl.minimum(start + span, end)), BLOCK):
             # Looked up a round early, the page lets the compiler prefetch keys as if they were contiguous.
-            if CARRY:
-                page, next_page = next_page, _page_of(table_row, block + BLOCK, end, pages, PAGE, BLOCK)
-            else:
-                page = _page_of(table_row, block, end, pages, PAGE, BLOCK)
+            page, next_page = next_page, _page_of(table_row, block + BLOCK, end, PAGE, BLOCK)
             page = tl.minimum(tl.maximum(page, 0), pages - 1).to(tl.int64)
             position = block + lane
             offset = block // BLOCK % (PAGE // BLOCK) * BLOCK + lane if PAGE % BLOCK == 0 else position % PAGE

@@ -20,6 +20,8 @@ LEAST_DEPTH = 512
 LEAST_GROUP = 4  # one 16-byte load
 SCORES_PER_WARP = 1024
 MOST_REGISTERS = 128
+# Segments this few and this long are read sooner by a kernel of their own, despite its launch.
+SPREAD_SEGMENTS, SPREAD_KEYS, SPREAD_STEP = 128, 16384, 2048
 
 
 class Workspace(NamedTuple):
@@ -39,6 +41,10 @@ class Selector:
     def segment_keys(self, tile: int) -> int:
         group = tile // self._depth
         return tile * group if group >= LEAST_GROUP else tile
+
+    def distinct_windows(self, widest: int) -> set[int]:
+        """Windows, up to `widest`, that between them launch every variant of the first two kernels."""
+        return {min(keys, widest) for keys in map(self.segment_keys, self.tiles)}
 
     def widest_window(self, keys: int) -> int:
         """The most keys to take at once, of rows that see `keys`. Later windows carry a list of their own."""
@@ -67,8 +73,15 @@ class Selector:
         tile, segments = self._tiling(window)
         lists = self._lists(keys, window)
         shared = (visible, first_key, first_key + window, self._topk, *workspace, segments, lists, out, *out.stride())
+        group = self.segment_keys(tile) // tile
+        spread = window > max(tile, SPREAD_KEYS) and rows * segments <= SPREAD_SEGMENTS
+        if spread:
+            steps = ceil_div(min(window, tile * group), SPREAD_STEP)
+            _maxima_kernel[(rows, segments, steps)](
+                scores, scores.stride(0), *shared[:3], workspace.segments, tile, self._depth, group, SPREAD_STEP
+            )
         _segment_kernel[(rows, segments)](
-            scores, scores.stride(0), *shared, GROUP=self.segment_keys(tile) // tile, **self._constants(tile)
+            scores, scores.stride(0), int(spread), *shared, GROUP=group, **self._constants(tile)
         )
         if lists:
             _merge_kernel[(rows,)](
@@ -96,15 +109,36 @@ def _load_tile(scores: tl.tensor, column: tl.tensor, count: tl.tensor) -> tl.ten
 
 @triton.jit
 def _write_maxima(
-    scores: tl.tensor, count: tl.tensor, maxima: tl.tensor, TILE: tl.constexpr, GROUP: tl.constexpr
+    scores: tl.tensor, count: tl.tensor, maxima: tl.tensor, step: tl.tensor, STEP: tl.constexpr, GROUP: tl.constexpr
 ) -> None:
-    """`tl.max` passes over NaN, so only a wholly empty group is NaN."""
-    group = tl.arange(0, TILE // GROUP)
-    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    for step in range(bound(tl.cdiv(count, TILE))):
-        values = _load_tile(scores + step * TILE, column, count - step * TILE)
-        tl.store(maxima + step * (TILE // GROUP) + group, tl.max(values, 1))
-    tl.debug_barrier()
+    """Of the `step`-th STEP scores. `tl.max` passes over NaN, so only a wholly empty group is NaN."""
+    group = tl.arange(0, STEP // GROUP)
+    values = _load_tile(
+        scores + step * STEP, group[:, None] * GROUP + tl.arange(0, GROUP)[None, :], count - step * STEP
+    )
+    tl.store(maxima + step * (STEP // GROUP) + group, tl.max(values, 1))
+
+
+@kernel("scores", "score_stride", "segment_space")
+def _maxima_kernel(
+    scores: tl.tensor,
+    score_stride: tl.int64,
+    visible: tl.tensor,
+    first_key: tl.int32,
+    stop_key: tl.int32,
+    segment_space: tl.tensor,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Spreads the reading of a few long rows over the whole GPU."""
+    row, segment, step = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    count = tl.minimum(tl.load(visible + row), stop_key) - first_key - segment * (TILE * GROUP)
+    if count > TILE and count > step * STEP:
+        space = segment_space + (row * tl.num_programs(1) + segment) * (TILE + 2 * DEPTH)
+        maxima = (space + 2 * DEPTH).to(tl.pointer_type(tl.float32))
+        _write_maxima(scores + row * score_stride + segment * (TILE * GROUP), count, maxima, step, STEP, GROUP)
 
 
 @triton.jit
@@ -128,6 +162,7 @@ def _write_list(
 def _segment_kernel(
     scores: tl.tensor,
     score_stride: tl.int64,
+    has_maxima: tl.int32,
     visible: tl.tensor,
     first_key: tl.int32,
     stop_key: tl.int32,
@@ -160,23 +195,30 @@ def _segment_kernel(
     columns = segment_space + (row * segments + segment) * (TILE + 2 * DEPTH)
     groups = columns + DEPTH
     column = tile_columns(TILE)
-    if GROUP == 1 or count <= TILE:
-        values = _load_tile(scores, column, count)
-        size, floor = count, tl.min(values)
-    else:
-        maxima = (groups + DEPTH).to(tl.pointer_type(tl.float32))
-        _write_maxima(scores, count, maxima, TILE, GROUP)
-        values = _load_tile(maxima, column, tl.cdiv(count, GROUP))
-        kept_groups, floor = keep_best(values, tl.cdiv(count, GROUP), topk, tl.min(values), groups)
-        members = tl.load(groups + rank, rank < kept_groups, TILE)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-        values = tl.reshape(_load_tile(scores, members, count), column.shape)
-        size = kept_groups * GROUP
-        if kept_groups < topk:
-            floor = tl.min(values)
-    kept, _ = keep_best(values, size, topk, floor, columns)
+    grouped = GROUP > 1 and count > TILE
+    source, size, chosen = scores, count, columns
+    if grouped:
+        source, size, chosen = (groups + DEPTH).to(tl.pointer_type(tl.float32)), tl.cdiv(count, GROUP), groups
+        if has_maxima == 0:
+            for step in range(bound(tl.cdiv(count, 2 * TILE))):  # as many loads in flight as the registers allow
+                _write_maxima(scores, count, source, step, 2 * TILE, GROUP)
+            tl.debug_barrier()
+    values = _load_tile(source, column, size)
+    floor = tl.min(values)
+    # Groups and then their members go through one copy of the code: in decode, fetching it is much of the time.
+    kept, rounds = 0, 2 if grouped else 1
+    while rounds > 0:
+        kept, floor = keep_best(values, size, topk, floor, chosen)
+        rounds -= 1
+        if GROUP > 1 and rounds > 0:
+            members = tl.load(groups + rank, rank < kept, TILE)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+            values = tl.reshape(_load_tile(scores, members, count), column.shape)
+            size, chosen = kept * GROUP, columns
+            if kept < topk:
+                floor = tl.min(values)
 
     best = tl.load(columns + rank, rank < kept, 0)
-    if count > TILE:
+    if grouped:
         best = tl.load(groups + best // GROUP, rank < kept, 0) * GROUP + best % GROUP
     if count == seen:
         _write_row(out, out_column_stride, best, kept, topk)

@@ -9,8 +9,8 @@ from dsa_indexer.checks import FP8
 from dsa_indexer.config import IndexerConfig, budget_bytes, max_blocks, max_keys
 from dsa_indexer.host_planning import upload
 from dsa_indexer.hpu import device_schedule, gaudi, host_schedule, programs
-from dsa_indexer.hpu.buckets import Buckets
-from dsa_indexer.hpu.host_schedule import Tile, Tiles
+from dsa_indexer.hpu.buckets import Buckets, Tile
+from dsa_indexer.hpu.host_schedule import Tiles
 from dsa_indexer.hpu.layer import Layer
 from dsa_indexer.hpu.numerics import Numerics
 from dsa_indexer.hpu.runner import Runner, choose_runner

@@ -1,10 +1,17 @@
 """The few shapes that host plans use. Serving and warmup both take them from here."""
 
 import bisect
+import functools
+from collections.abc import Iterator
+
+import numpy as np
 
 from dsa_indexer.config import IndexerConfig, budget_bytes, budget_error, decode_tokens, max_keys
 from dsa_indexer.hpu.footprint import Footprint, TileShape
 from dsa_indexer.intmath import ceil_div, pow2_ceil, round_up
+
+Tile = tuple[TileShape, tuple[int, ...]]
+"""A shape, and the spans of keys that it sweeps one after another."""
 
 MAX_TILE_ROWS = 256
 MAX_SPAN = 1 << 17
@@ -21,8 +28,6 @@ def usable_bytes(budget: int) -> int:
 
 
 class Buckets:
-    """A tile is a shape and the spans of keys that it sweeps, one after another."""
-
     def __init__(self, config: IndexerConfig, max_product_bytes: int | None) -> None:
         usable = usable_bytes(budget_bytes(config))
         self.footprint = Footprint(config, usable, max_product_bytes or usable)
@@ -48,6 +53,7 @@ class Buckets:
             shape: [span for span in self._ladder if self.footprint.fits(shape, span)]
             for shape in (*self.prefill_shapes, *self.decode_shapes)
         }
+        self._tiles = {shape: functools.cache(functools.partial(self._tile, shape)) for shape in self.spans}
         # A prefill's last tile and a decode batch's last lines may be spare.
         self.sheet_lines = config.max_num_batched_tokens // heights[-1] + most_requests + DECODE_BATCHES[0]
 
@@ -61,6 +67,14 @@ class Buckets:
         """A wide batch has narrow spans, which would send most of a long row to topk."""
         enough = GROUPING_FACTOR * pow2_ceil(self.footprint.config.topk)
         return self.spans[shape][-1] >= min(keys, enough, self.widest_span)
+
+    def tiles(self, shape: TileShape, keys: np.ndarray) -> Iterator[Tile]:
+        """A tile for each count of keys."""
+        granule = self.spans[shape][0]
+        return map(self._tiles[shape], ((keys + (granule - 1)) // granule * granule).tolist())
+
+    def _tile(self, shape: TileShape, keys: int) -> Tile:
+        return shape, self.cover(shape, keys)
 
     def cover(self, shape: TileShape, keys: int) -> tuple[int, ...]:
         """Few spans that add up to at least `keys`."""

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from dsa_indexer.hpu.buckets import MAX_TILE_ROWS, Buckets
+from dsa_indexer.hpu.buckets import MAX_TILE_ROWS, Buckets, Tile
 from dsa_indexer.hpu.footprint import Footprint, TileShape
-from dsa_indexer.hpu.host_schedule import Tile, Tiles
+from dsa_indexer.hpu.host_schedule import Tiles
 from dsa_indexer.intmath import ceil_div, round_up
 from dsa_indexer.plan import BlockStep, DeviceStep, Schedule
 from dsa_indexer.rows import iota, take

@@ -7,12 +7,9 @@ import numpy as np
 import torch
 
 from dsa_indexer.host_planning import upload
-from dsa_indexer.hpu.buckets import Buckets
+from dsa_indexer.hpu.buckets import Buckets, Tile
 from dsa_indexer.hpu.footprint import TileShape
 from dsa_indexer.plan import HostStep, Schedule
-
-Tile = tuple[TileShape, tuple[int, ...]]
-"""A shape, and the spans of keys it sweeps."""
 
 LEAST_DECODE_FILL = 0.7
 
@@ -44,14 +41,13 @@ def schedule_host(buckets: Buckets, step: HostStep, device: torch.device) -> Sch
     unscored: list[Tile] = []
     scored_lines, unscored_lines = [], []
     for shape, lines, keys in runs:
-        long = keys > config.topk
-        granule = buckets.spans[shape][0]
-        granules = -(-keys // granule)
-        tiles = {count: (shape, buckets.cover(shape, count * granule)) for count in set(granules.tolist())}
-        scored += map(tiles.__getitem__, granules[long].tolist())
-        unscored += map(tiles.__getitem__, granules[~long].tolist())
-        scored_lines.append(lines[long].reshape(-1, 3))
-        unscored_lines.append(lines[~long].reshape(-1, 3))
+        short = keys <= config.topk
+        if short.any():
+            unscored += buckets.tiles(shape, keys[short])
+            unscored_lines.append(lines[short].reshape(-1, 3))
+            lines, keys = lines[~short], keys[~short]
+        scored += buckets.tiles(shape, keys)
+        scored_lines.append(lines.reshape(-1, 3))
     return with_sheet(buckets, Tiles(tuple(scored), tuple(unscored)), scored_lines + unscored_lines, device)
 
 

@@ -5,9 +5,10 @@ import torch
 from dsa_indexer.cache import Cache
 from dsa_indexer.checks import FP8
 from dsa_indexer.hpu import programs
+from dsa_indexer.hpu.buckets import Tile
 from dsa_indexer.hpu.device_schedule import blocks_at_once
 from dsa_indexer.hpu.footprint import Footprint, TileShape
-from dsa_indexer.hpu.host_schedule import Tile, Tiles
+from dsa_indexer.hpu.host_schedule import Tiles
 from dsa_indexer.hpu.numerics import Numerics
 from dsa_indexer.hpu.programs import Tensors
 from dsa_indexer.hpu.runner import Runner
@@ -73,18 +74,20 @@ class Layer:
 
     def _select_tile(self, tile: Tile, block_scores: torch.Tensor | None, out: torch.Tensor) -> None:
         shape, spans = tile
-        tokens, source, requests, *state = self._open(shape)
+        tokens, source, requests, best, positions, first_key = self._open(shape)
         visible = take(self._plan.visible, tokens)
         operands = self._queries(tokens, shape) if block_scores is None else ()
         for span in spans:
+            state = best, positions, first_key, visible
             if block_scores is None:
-                inputs = (*state, visible, *operands)
-                state[:] = self._score(programs.sweep_span, inputs, shape, requests, state[2], span)
-            else:
-                state[:] = programs.select_span(
-                    state[0], state[1], state[2], visible, self._look_up(block_scores, requests, state[2], span)
+                best, positions, first_key = self._score(
+                    programs.sweep_span, (*state, *operands), shape, requests, first_key, span
                 )
-        (positions,) = self._run(programs.close_tile, state[0], state[1], visible, source)
+            else:
+                best, positions, first_key = programs.select_span(
+                    *state, self._look_up(block_scores, requests, first_key, span)
+                )
+        (positions,) = self._run(programs.close_tile, best, positions, visible, source)
         out.index_copy_(0, tokens.long(), positions)
 
     def _open(self, shape: TileShape) -> Tensors:

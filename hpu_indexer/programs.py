@@ -9,7 +9,7 @@ import torch
 
 from dsa_indexer.hpu import selection
 from dsa_indexer.hpu.numerics import Numerics
-from dsa_indexer.rows import iota, take
+from dsa_indexer.rows import floor_div, iota, take
 
 Tensors = tuple[torch.Tensor, ...]
 Program = Callable[..., Tensors]
@@ -90,7 +90,7 @@ def physical_slots(
     *,
     page_keys: int,
 ) -> Tensors:
-    columns = indices // page_keys
+    columns = floor_div(indices, page_keys)
     valid = (indices >= 0) & (columns < table_blocks) & (request_ids >= 0)[:, None]
     blocks = take(block_table, torch.where(valid, request_ids[:, None] * block_table.shape[1] + columns, 0))
     return (torch.where(valid & (blocks >= 0), blocks * block_stride + (indices - columns * page_keys), -1),)

@@ -1,6 +1,7 @@
 """Measures an indexer's memory on whatever device it runs."""
 
 import itertools
+import os
 from collections.abc import Callable
 
 import torch
@@ -22,6 +23,7 @@ def peak_scratch(indexer: Indexer, action: Callable[[], object]) -> int:
         before = torch.cuda.memory_allocated(indexer.device)
         action()
         return held + torch.cuda.max_memory_allocated(indexer.device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces itself on stderr
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         action()
     assert profile.kineto_results is not None

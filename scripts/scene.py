@@ -47,8 +47,20 @@ class Scene:
                 chunk = k[first : first + step]
                 plan = self.indexer.plan([len(chunk)], [first + len(chunk)], self.table[request : request + 1])
                 self.indexer.store(plan, chunk, self.cache)
-            self.keys.append(verify.quantized_keys(self.indexer, k[ratio - 1 :: ratio]))
+            self.keys.append(self._expected_keys(request, k.cpu()[ratio - 1 :: ratio]))
         return self
+
+    def _expected_keys(self, request: int, k: torch.Tensor) -> Keys:
+        expected = verify.quantized_keys(self.indexer, k)
+        if self.config.scale_format == "ue8m0" or not len(k):
+            return expected
+        # Dividing by any other scale is inexact, and devices may round a value halfway between two codes either way.
+        stored = verify.stored_keys(self.cache, self.table[request], len(k))
+        scaled = k.float() / expected.scales[:, None]
+        slack = (stored.values.float() - scaled).abs() - (expected.values.float() - scaled).abs()
+        require(torch.allclose(stored.scales, expected.scales, 1e-5, 0), "the stored scales are not the reference's")
+        require((slack <= 1e-5 * scaled.abs()).all(), "the stored keys are not rounded to nearest")
+        return stored
 
     def on_device(self, values: Sequence[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32).to(self.indexer.device)

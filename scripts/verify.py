@@ -1,4 +1,4 @@
-"""Holds results against the reference, in FP64 on the host."""
+"""Holds results against the reference, in FP64."""
 
 from typing import NamedTuple
 
@@ -47,9 +47,12 @@ def true_scores(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """One row's FP64 scores, and the error that the contract allows each on any input."""
     values, q_scales = reference.quantize(indexer.config, q.cpu(), indexer.fp8_max)
-    values, weights, key_values = values.double(), weights.cpu().double() * q_scales, keys.values.double()
-    magnitudes = key_values.abs() @ (weights.abs() @ values.abs()) * keys.scales.abs()
-    return reference.score(values, weights, key_values, keys.scales), ELEMENT_TOLERANCE * magnitudes
+    device = indexer.device if indexer.device.type == "cuda" else "cpu"  # Gaudi has no FP64
+    values, weights, key_values, key_scales = (
+        tensor.to(device).double() for tensor in (values, weights.cpu().double() * q_scales, *keys)
+    )
+    magnitudes = key_values.abs() @ (weights.abs() @ values.abs()) * key_scales.abs()
+    return reference.score(values, weights, key_values, key_scales).cpu(), ELEMENT_TOLERANCE * magnitudes.cpu()
 
 
 def check_random_row(

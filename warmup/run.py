@@ -47,5 +47,8 @@ def _run(indexer: Indexer, cache: Cache, step: WarmupStep) -> None:
         indexer.store(plan, zeros(dtype, config.head_dim), cache)
     for q_dtype, weight_dtype in itertools.product((*dtypes, FP8) if step.every_dtype else dtypes, dtypes):
         q = zeros(q_dtype, config.num_heads, config.head_dim)
-        indices = indexer.select(plan, q, zeros(weight_dtype, config.num_heads), cache)
+        weights = (
+            zeros(weight_dtype, config.num_heads, 2)[..., 0] if step.strided else zeros(weight_dtype, config.num_heads)
+        )
+        indices = indexer.select(plan, q, weights, cache)
     indexer.to_slots(plan, indices)

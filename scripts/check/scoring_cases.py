@@ -53,7 +53,8 @@ def head_counts(subject: Subject) -> None:
 def cache_and_query_formats(subject: Subject) -> None:
     for fields in ({}, {"scale_format": "fp32"}, {"cache_dtype": "bf16"}):
         scene = Scene(subject.indexer(topk=32, **fields), [1024]).fill()
-        for dtype in (torch.float32, torch.float16, FP8):
+        # Under inexact scales, 16-bit queries often fall halfway between two codes, where devices may differ.
+        for dtype in (torch.float32, FP8) if "scale_format" in fields else (torch.float32, torch.float16, FP8):
             scene.check_step("host", [2], dtype=dtype)
 
 

@@ -1,0 +1,107 @@
+import json
+
+import pytest
+
+from dsa_indexer import IndexerConfig
+
+V32 = {"model_type": "deepseek_v32", "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+
+
+def geometry(config):
+    return config.num_heads, config.head_dim, config.topk, config.compress_ratio
+
+
+@pytest.mark.parametrize(
+    ("preset", "expected"),
+    [("deepseek-v3.2", (64, 128, 2048, 1)), ("deepseek-v4", (64, 128, 512, 4)), ("GLM-5", (32, 128, 2048, 1))],
+)
+def test_presets(preset, expected):
+    config = IndexerConfig.from_model(preset, max_model_len=32768)
+    assert (geometry(config), config.max_model_len) == (expected, 32768)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_folder_or_its_config_file(tmp_path, encoding):
+    nested = {"model_type": "vision", "text_config": {**V32, "index_n_heads": 32, "max_position_embeddings": 5000}}
+    (tmp_path / "config.json").write_text(json.dumps(nested, indent=2), encoding=encoding, newline="\r\n")
+    for model in (tmp_path, str(tmp_path / "config.json"), nested):
+        config = IndexerConfig.from_model(model)
+        assert (geometry(config), config.max_model_len) == ((32, 128, 2048, 1), 5000)
+
+
+@pytest.mark.parametrize(
+    "ratios", [{"compress_ratios": [0, 4, 128]}, {"compress_rates": {"compressed_sparse_attention": 4}}]
+)
+def test_deepseek_v4_compresses(ratios):
+    config = IndexerConfig.from_model({**V32, "model_type": "deepseek_v4", "index_topk": 512, **ratios})
+    assert (geometry(config), config.block_size, config.page_keys) == ((64, 128, 512, 4), 256, 64)
+
+
+def test_a_hub_id(tmp_path, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+    (tmp_path / "config.json").write_text(json.dumps(V32))
+    monkeypatch.setattr(hub, "hf_hub_download", lambda model, file: {"org/model": tmp_path}[model] / file)
+    assert geometry(IndexerConfig.from_model("org/model")) == (64, 128, 2048, 1)
+    with pytest.raises(ValueError, match="'org/other' is no preset or path, and Hugging Face gave no config"):
+        IndexerConfig.from_model("org/other")
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"model_type": "llama"}, "'llama'.* has no indexer"),
+        ({**V32, "index_kpool": 16}, "pooled keys"),
+        ({**V32, "compress_ratios": [1, 2]}, "compresses keys"),
+        ("deepseek", "must be a preset .*deepseek-v3.2"),
+        ("", "must be a preset"),
+        ("missing/config.json", "must be a preset"),
+    ],
+)
+def test_models_that_cannot_be_read(model, message):
+    with pytest.raises(ValueError, match=message):
+        IndexerConfig.from_model(model)
+
+
+def test_damaged_files(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
+        IndexerConfig.from_model(tmp_path)
+    for text, message in (('{\n"a": 1,,', "not valid JSON.*line 2"), ("[]", "must hold a JSON object")):
+        (tmp_path / "config.json").write_text(text)
+        with pytest.raises(ValueError, match=message):
+            IndexerConfig.from_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"num_heads": 129}, "num_heads must be between 1 and 128, got 129"),
+        ({"topk": 0}, "topk must be between 1 and 4096, got 0"),
+        ({"topk": 2048.0}, "topk must be an integer, got 2048.0"),
+        ({"max_num_seqs": True}, "max_num_seqs must be an integer"),
+        ({"max_num_prefill_seqs": 33}, "max_num_prefill_seqs must be between 1 and 32"),
+        ({"compress_ratio": 3}, r"block_size must be a multiple of compress_ratio \(3\), got 128"),
+        ({"cache_dtype": "mxfp4"}, "cache_dtype must be one of 'fp8', 'bf16', got 'mxfp4'"),
+        ({"max_scratch_mb": float("nan")}, "max_scratch_mb must be above 0"),
+        ({"max_scratch_mb": "512"}, "max_scratch_mb must be a number"),
+        ({"pad": 1}, "pad must be one of"),
+    ],
+)
+def test_bad_fields(fields, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        IndexerConfig(**fields)
+
+
+def test_the_budget_defaults_to_vllms(monkeypatch):
+    variable = "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB"
+    monkeypatch.delenv(variable, raising=False)
+    assert IndexerConfig().max_scratch_mb == 512
+    monkeypatch.setenv(variable, "64")
+    assert (IndexerConfig().max_scratch_mb, IndexerConfig(max_scratch_mb=8).max_scratch_mb) == (64, 8)
+    monkeypatch.setenv(variable, "lots")
+    with pytest.raises(ValueError, match=f"{variable} must be a number of MiB, got 'lots'"):
+        IndexerConfig()
+
+
+def test_page_bytes():
+    assert IndexerConfig(block_size=64).page_bytes == 8448
+    assert IndexerConfig(block_size=256, compress_ratio=4, cache_dtype="bf16").page_bytes == 16384
