@@ -39,7 +39,7 @@ OPERATORS_BY_DTYPES = {
     "f32 bf16 f16 i64 i32": "add searchsorted",
     "f32 bf16 f16 i8 bool": "logical_or",
     "f32 bf16 f16 i64 i16": "rsub",
-    "i64 i32 i16 i8 bool": "bitwise_and bitwise_not bitwise_or",
+    "i64 i32 i16 i8 bool": "bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift",
     "f32 bf16 f16 i16": "abs",
     "f32 bf16 i32 i16": "stack",
     "f32 bf16 f16 f8": "bmm mm",
