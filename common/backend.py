@@ -83,6 +83,11 @@ class Backend(ABC):
         """The query-key pairs that `select` computes, padding included. May read the device."""
         return int(plan.visible[plan.visible > self.config.topk].sum())
 
+    def chip(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return f"CPU with {torch.backends.cpu.get_cpu_capability()}"
+
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)

@@ -18,10 +18,11 @@ HostIntegers = Sequence[int] | np.ndarray | torch.Tensor
 def integer(name: str, value: Any, low: int, high: int | None = INT32_MAX) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
+    value = int(value)
     if value < low or (high is not None and value > high):
         allowed = f"at least {low}" if high is None else f"between {low} and {high}"
         raise ValueError(f"{name} must be {allowed}, got {value}")
-    return int(value)
+    return value
 
 
 def choice(name: str, value: Any, allowed: tuple[Any, ...]) -> None:

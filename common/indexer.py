@@ -7,7 +7,7 @@ import torch
 
 from dsa_indexer import cache as caches
 from dsa_indexer import checks, dispatch, validation
-from dsa_indexer.backend import Scratch
+from dsa_indexer.backend import Backend, Scratch
 from dsa_indexer.cache import Cache
 from dsa_indexer.checks import FLOATS, FP8, HostIntegers
 from dsa_indexer.config import IndexerConfig
@@ -43,15 +43,15 @@ class Indexer:
             raise TypeError(f"config must be an IndexerConfig, got {type(config).__name__}")
         checks.choice("validate", validate, (True, False))
         self.config = config
-        self.device, why_device = dispatch.choose_device(device)
+        chosen, why_device = dispatch.choose_device(device)
+        self.device: torch.device = chosen
         scratch = Scratch(self.device)
         if share_scratch_with is not None:
             if not isinstance(share_scratch_with, Indexer) or share_scratch_with.device != self.device:
                 raise ValueError(f"share_scratch_with must be an Indexer on {self.device}, got {share_scratch_with!r}")
             scratch = share_scratch_with._backend.scratch
-        self._backend, why_backend = dispatch.create_backend(
-            backend, config, self.device, scratch, compile, emulate_fp8
-        )
+        created, why_backend = dispatch.create_backend(backend, config, self.device, scratch, compile, emulate_fp8)
+        self._backend: Backend = created
         self.backend: str = self._backend.name
         self.reason: str = f"{why_device}; {why_backend}: {self._backend.detail}"
         self.fp8_max: float = self._backend.fp8_max

@@ -83,6 +83,9 @@ class HpuBackend(Backend):
             return int(plan.schedule.tensors[1].shape[0]) * self.config.page_keys
         return sum(shape.requests * shape.rows * sum(spans) for shape, spans in tiles.scored)
 
+    def chip(self) -> str:
+        return gaudi.chip() if self._on_gaudi else super().chip()
+
     def synchronize(self) -> None:
         if self._on_gaudi:
             gaudi.synchronize()

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -53,6 +54,12 @@ class Buckets:
             shape: [span for span in self._ladder if self.footprint.fits(shape, span)]
             for shape in (*self.prefill_shapes, *self.decode_shapes)
         }
+        # A wide batch has narrow spans, which would send most of a longer row to topk.
+        enough = min(GROUPING_FACTOR * pow2_ceil(config.topk), self.widest_span)
+        self.decode_limits = [
+            (shape, self.spans[shape][-1] if self.spans[shape][-1] < enough else math.inf)
+            for shape in self.decode_shapes
+        ]
         self._tiles = {shape: functools.cache(functools.partial(self._tile, shape)) for shape in self.spans}
         # A prefill's last tile and a decode batch's last lines may be spare.
         self.sheet_lines = config.max_num_batched_tokens // heights[-1] + most_requests + DECODE_BATCHES[0]
@@ -62,11 +69,6 @@ class Buckets:
         if tokens > largest:
             return round_up(tokens, largest)
         return self.token_totals[bisect.bisect_left(self.token_totals, tokens)]
-
-    def suits(self, shape: TileShape, keys: int) -> bool:
-        """A wide batch has narrow spans, which would send most of a long row to topk."""
-        enough = GROUPING_FACTOR * pow2_ceil(self.footprint.config.topk)
-        return self.spans[shape][-1] >= min(keys, enough, self.widest_span)
 
     def tiles(self, shape: TileShape, keys: np.ndarray) -> Iterator[Tile]:
         """A tile for each count of keys."""

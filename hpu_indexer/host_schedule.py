@@ -87,23 +87,25 @@ def _decode_runs(buckets: Buckets, step: HostStep, requests: np.ndarray) -> list
         return []
     requests = requests[np.argsort(-step.seq_lens[requests], kind="stable")]
     keys = step.seq_lens[requests] // buckets.footprint.config.compress_ratio
-    lines = np.zeros((len(requests) + buckets.decode_shapes[0].requests, 3), dtype=np.int32)
-    for column, values in enumerate((step.first_rows[requests], step.query_lens[requests], requests)):
-        lines[: len(requests), column] = values
+    # Spare lines at the end fill the last tile. Below the narrowest span, every length costs the same.
+    widest = buckets.decode_shapes[0]
+    lines = np.zeros((len(requests) + widest.requests, 3), dtype=np.int32)
+    lines[: len(requests)].T[:] = step.first_rows[requests], step.query_lens[requests], requests
+    costs = np.maximum(keys, buckets.spans[widest][0]).tolist()
+    totals = list(itertools.accumulate(costs + [0] * widest.requests, initial=0))
 
-    # Below the narrowest span, every length costs the same.
-    costs = np.maximum(keys, buckets.spans[buckets.decode_shapes[0]][0]).tolist()
-    totals = [0, *itertools.accumulate(costs)]
-    firsts: dict[TileShape, list[int]] = {}
+    runs: list[tuple[TileShape, int]] = []  # each shape, and where its run starts
     first = 0
     while first < len(costs):
-        for shape in buckets.decode_shapes:  # the last holds one request, which always fills it
-            total = totals[min(first + shape.requests, len(costs))] - totals[first]
-            if total >= LEAST_DECODE_FILL * shape.requests * costs[first] and buckets.suits(shape, costs[first]):
+        for shape, most_keys in buckets.decode_limits:  # the last holds one request, which always fills it
+            least = LEAST_DECODE_FILL * shape.requests * costs[first]
+            if costs[first] <= most_keys and totals[first + shape.requests] - totals[first] >= least:
                 break
-        firsts.setdefault(shape, []).append(first)
+        if not runs or runs[-1][0] != shape:
+            runs.append((shape, first))
         first += shape.requests
+    stops = [start for _, start in runs[1:]] + [first]
     return [
-        _Run(shape, lines[np.add.outer(starts, np.arange(shape.requests))], keys[starts])
-        for shape, starts in firsts.items()
+        _Run(shape, lines[start:stop].reshape(-1, shape.requests, 3), keys[start : stop : shape.requests])
+        for (shape, start), stop in zip(runs, stops, strict=True)
     ]

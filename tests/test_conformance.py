@@ -2,6 +2,8 @@
 
 import backends
 import pytest
+from gaudi.audit import gaudi_audit
+from gaudi.stand_in import gaudi_stand_in
 
 from dsa_indexer import Indexer
 from dsa_indexer.scripts.check.command import CASES
@@ -11,6 +13,16 @@ from dsa_indexer.scripts.check.subject import NotApplicable, Subject
 @pytest.mark.parametrize("where", backends.ALL)
 @pytest.mark.parametrize("case", CASES)
 def test_case(case, where):
+    run(case, where)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_case_on_a_stand_in_for_gaudi_2(case):
+    with gaudi_stand_in("GAUDI2"), gaudi_audit():
+        run(case, {})
+
+
+def run(case, where):
     try:
         CASES[case](Subject(lambda config: Indexer(config, **where)))
     except NotApplicable as reason:

@@ -96,7 +96,10 @@ def padding_stays_padding(subject: Subject) -> None:
     indices = indexer.select(plan, *scene.queries(1), scene.cache)
     require_row(indexer.to_slots(plan, indices)[0].cpu(), [80, 81, 82], "three keys in block 5")
 
-    for cache in (scene.cache, indexer.wrap_cache(*scene.cache.tensors)):  # with a pad block, and without
+    for cache in (
+        scene.cache,
+        indexer.wrap_cache(scene.cache.keys, scene.cache.scales),
+    ):  # with a pad block, and without
         for slots, changed in (([7, -1, -1, -1], [7]), ([-1] * 4, [])):
             before = cache.keys.cpu().float()
             indexer.store(indexer.plan([4], [4], _table(0), slot_mapping=slots), scene.random(6, 64), cache)
