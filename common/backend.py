@@ -75,6 +75,10 @@ class Backend(ABC):
         """Reaches every shape that a step can, and those of steps padded to `token_totals`."""
         return []
 
+    def warmup_graphs(self, token_totals: list[int]) -> int:
+        """How many graphs or kernels those steps compile."""
+        return 0
+
     def compilations(self) -> int:
         """The compiler's own count, for the process."""
         return 0

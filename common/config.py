@@ -60,6 +60,14 @@ class IndexerConfig:
             raise ValueError(
                 f"block_size must be a multiple of compress_ratio ({self.compress_ratio}), got {self.block_size}"
             )
+        for what, tokens in (
+            ("a decode of 1 + num_speculative_tokens", decode_tokens(self)),
+            ("a token for each of max_num_prefill_seqs", self.max_num_prefill_seqs or 1),
+        ):
+            if self.max_num_batched_tokens < tokens:
+                raise ValueError(
+                    f"max_num_batched_tokens must hold {what} ({tokens}), got {self.max_num_batched_tokens}"
+                )
         object.__setattr__(self, "max_scratch_mb", _budget_mb(self.max_scratch_mb))
 
     @classmethod

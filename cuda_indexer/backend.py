@@ -4,6 +4,7 @@ import torch
 
 from dsa_indexer.backend import Backend, Scratch, WarmupStep
 from dsa_indexer.cache import Cache
+from dsa_indexer.checks import FLOATS
 from dsa_indexer.config import IndexerConfig, max_keys
 from dsa_indexer.cuda import jit, ops, target
 from dsa_indexer.cuda.pipeline import Pipeline
@@ -43,6 +44,15 @@ class CudaBackend(Backend):
         if longest > self.config.topk:
             shapes.append((max(self.config.topk, WINDOW_ALIGNMENT) + 1, WINDOW_ALIGNMENT))
         return [WarmupStep(2, Schedule((Launch(0, 1, *shape, 0, 1, 0, 1),)), True, strided=True) for shape in shapes]
+
+    def warmup_graphs(self, token_totals: list[int]) -> int:
+        launches = [step.schedule.launches[0] for step in self.warmup_steps(token_totals)]
+        kernels = {name for each in launches for name in self._pipeline.selector.kernels(each.keys, each.window)}
+        count = len(FLOATS) + 1 + len(kernels)  # storing each dtype, slots, and selection
+        if max_keys(self.config) > self.config.topk:
+            scorers = {self._pipeline.decode_scorer.tokens, self._pipeline.prefill_scorer.tokens}
+            count += (len(FLOATS) + 1) * len(FLOATS) + len(scorers)  # each dtype of q with each of the weights
+        return count if self.compiles else 0
 
     def compilations(self) -> int:
         return jit.compilations()

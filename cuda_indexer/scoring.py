@@ -42,9 +42,9 @@ class TritonScorer:
         native = target.has_fp8 and config.cache_dtype == "fp8"
         # Wide operands must fit the 99 KiB of shared memory that the smaller GPUs have.
         wide = dim * (1 if native else 2) > 256
-        self._tokens = max((64 if wide else 128) // heads, 1)
+        self.tokens = max((64 if wide else 128) // heads, 1)
         if decoding:
-            self._tokens = min(self._tokens, pow2_ceil(decode_tokens(config)))
+            self.tokens = min(self.tokens, pow2_ceil(decode_tokens(config)))
         block = 1024 if INTERPRETED else 32 if wide else 64
         self._decoding = decoding
         self._least_span = max(block, 256 if decoding else 512)
@@ -55,7 +55,7 @@ class TritonScorer:
             "DIM": config.head_dim,
             "DIM_PADDED": dim,
             "PAGE": config.page_keys,
-            "TOKENS": self._tokens,
+            "TOKENS": self.tokens,
             "BLOCK": block,
             "NATIVE": native,
             "num_warps": 4,
@@ -65,7 +65,7 @@ class TritonScorer:
 
     def score(self, operands: Operands, rows: range, keys: range, unscored: int, out: torch.Tensor) -> None:
         """Writes `out[row, key - keys.start]` for each visible key, in rows that see more than `unscored` keys."""
-        tiles = ceil_div(len(rows), self._tokens)
+        tiles = ceil_div(len(rows), self.tokens)
         splits = min(ceil_div(self._programs, tiles), ceil_div(len(keys), self._least_span))
         _score_kernel[(tiles, splits)](
             operands.q,

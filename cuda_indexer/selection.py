@@ -46,6 +46,16 @@ class Selector:
         """Windows, up to `widest`, that between them launch every variant of the first two kernels."""
         return {min(keys, widest) for keys in map(self.segment_keys, self.tiles)}
 
+    def kernels(self, keys: int, window: int) -> list[tuple[str, int]]:
+        """The variants that `select` launches for one such row."""
+        tile, segments = self._tiling(window)
+        used = {
+            ("segment", tile): True,
+            ("maxima", tile): _spreads(window, tile, segments),
+            ("merge", 0): self._lists(keys, window),
+        }
+        return [variant for variant, launched in used.items() if launched]
+
     def widest_window(self, keys: int) -> int:
         """The most keys to take at once, of rows that see `keys`. Later windows carry a list of their own."""
         segment = self.segment_keys(TILES[-1])
@@ -74,7 +84,7 @@ class Selector:
         lists = self._lists(keys, window)
         shared = (visible, first_key, first_key + window, self._topk, *workspace, segments, lists, out, *out.stride())
         group = self.segment_keys(tile) // tile
-        spread = window > max(tile, SPREAD_KEYS) and rows * segments <= SPREAD_SEGMENTS
+        spread = _spreads(window, tile, rows * segments)
         if spread:
             steps = ceil_div(min(window, tile * group), SPREAD_STEP)
             _maxima_kernel[(rows, segments, steps)](
@@ -98,6 +108,10 @@ class Selector:
     def _lists(self, keys: int, window: int) -> int:
         lists = self._tiling(window)[1] + (keys > window)
         return lists if lists > 1 else 0
+
+
+def _spreads(window: int, tile: int, segments: int) -> bool:
+    return window > max(tile, SPREAD_KEYS) and segments <= SPREAD_SEGMENTS
 
 
 @triton.jit

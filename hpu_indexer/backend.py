@@ -10,6 +10,7 @@ from dsa_indexer.config import IndexerConfig, budget_bytes, max_blocks, max_keys
 from dsa_indexer.host_planning import upload
 from dsa_indexer.hpu import device_schedule, gaudi, host_schedule, programs
 from dsa_indexer.hpu.buckets import Buckets, Tile
+from dsa_indexer.hpu.footprint import TileShape
 from dsa_indexer.hpu.host_schedule import Tiles
 from dsa_indexer.hpu.layer import Layer
 from dsa_indexer.hpu.numerics import Numerics
@@ -33,9 +34,11 @@ class HpuBackend(Backend):
         if self._on_gaudi and fp8:
             self.fp8_max = gaudi.fp8_max()
         self._numerics = Numerics(fp8, self.fp8_max, config.scale_format == "ue8m0", self._on_gaudi)
-        self._runner = choose_runner(device, compile, budget_bytes(config))
+        if not config.pad and compile:
+            raise ValueError("compile=True makes a graph for each static shape, so it needs pad=True, got pad=False")
+        self._runner = choose_runner(device, compile if config.pad else False, budget_bytes(config))
         self._inline = Runner()
-        self.compiles = self._on_gaudi or bool(compile)
+        self.compiles = config.pad and (self._on_gaudi or bool(compile))
         eager_cpu = device.type == "cpu" and not (self._on_gaudi or compile)
         self.buckets = Buckets(config, EAGER_CPU_PRODUCT_BYTES if eager_cpu else None)
         self._traced_footprint = device_schedule.traced_footprint(self.buckets)
@@ -62,13 +65,24 @@ class HpuBackend(Backend):
             schedule = host_schedule.with_sheet(self.buckets, Tiles(tuple(tiles)), [], self.device)
             return WarmupStep(tokens, schedule, every_dtype)
 
-        spans = self.buckets.spans if max_keys(self.config) > self.config.topk else {}
-        totals = sorted({*self.buckets.token_totals, *token_totals})
+        spans, totals = self._warmed(token_totals)
         with torch.inference_mode():
             # Only the copies in and out of a tile depend on the step's total and on the caller's dtypes.
             steps = [step(total, [(shape, ())], True) for total in totals for shape in spans]
             steps += [step(total, [], True) for total in totals if not spans]
             return steps + [step(1, [(shape, (span,))], False) for shape in spans for span in spans[shape]]
+
+    def warmup_graphs(self, token_totals: list[int]) -> int:
+        spans, totals = self._warmed(token_totals)
+        by_total = 2 * len({self.buckets.padded_tokens(total) for total in totals})  # storing, and slots
+        by_shape = len(spans) + 2 * len({shape.requests * shape.rows for shape in spans})  # open; quantise, close
+        return by_total + by_shape + sum(map(len, spans.values())) if self.compiles else 0
+
+    def _warmed(self, token_totals: list[int]) -> tuple[dict[TileShape, list[int]], list[int]]:
+        if not self.config.pad:
+            return {}, token_totals
+        spans = self.buckets.spans if max_keys(self.config) > self.config.topk else {}
+        return spans, sorted({*self.buckets.token_totals, *token_totals})
 
     def compilations(self) -> int:
         if self._on_gaudi:
@@ -171,6 +185,6 @@ class HpuBackend(Backend):
 
     def _bucketed(self, plan: Plan, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """A program's own copy of a caller's rows, as many as a warmed graph takes."""
-        missing = self.buckets.padded_tokens(rows.shape[0]) - rows.shape[0] if plan.kind == "host" else 0
+        missing = self.padded_tokens(rows.shape[0]) - rows.shape[0] if plan.kind == "host" else 0
         rows = own_copy(rows, dtype)
         return torch.nn.functional.pad(rows, (0, 0) * (rows.ndim - 1) + (0, missing)) if missing else rows

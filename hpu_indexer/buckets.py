@@ -75,10 +75,16 @@ class Buckets:
         granule = self.spans[shape][0]
         return map(self._tiles[shape], ((keys + (granule - 1)) // granule * granule).tolist())
 
-    def _tile(self, shape: TileShape, keys: int) -> Tile:
-        return shape, self.cover(shape, keys)
+    def unpadded_tiles(self, shape: TileShape, keys: np.ndarray) -> Iterator[Tile]:
+        """As `tiles`, for any shape within one of the buckets', with spans that end at the last page."""
+        widest = next(
+            span for span in reversed(self._ladder) if self.footprint.least_bytes(shape, span) <= self.footprint.budget
+        )
+        for count in keys.tolist():
+            whole, rest = divmod(round_up(count, self.footprint.config.page_keys), widest)
+            yield shape, (widest,) * whole + (rest,) * (rest > 0)
 
-    def cover(self, shape: TileShape, keys: int) -> tuple[int, ...]:
+    def _tile(self, shape: TileShape, keys: int) -> Tile:
         """Few spans that add up to at least `keys`."""
         spans = self.spans[shape]
         allowance = max(keys // SPAN_WASTE, spans[0])
@@ -88,7 +94,7 @@ class Buckets:
             rounds_up = index < len(spans) and spans[index] - keys <= allowance
             chosen.append(spans[index if rounds_up else index - 1])
             keys -= chosen[-1]
-        return tuple(chosen)
+        return shape, tuple(chosen)
 
     def _span_ladder(self) -> list[int]:
         """Whole pages, doubling. Width comes before height, since it is what spares topk."""

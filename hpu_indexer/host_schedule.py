@@ -1,6 +1,7 @@
 """Tiles for a step whose lengths the host knows."""
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -37,16 +38,20 @@ def schedule_host(buckets: Buckets, step: HostStep, device: torch.device) -> Sch
     runs = _decode_runs(buckets, step, np.flatnonzero(live & decoding))
     runs += _prefill_runs(buckets, step, np.flatnonzero(live & ~decoding))
 
+    if not config.pad:
+        runs = [trimmed for run in runs for trimmed in _trimmed(run)]
+
     scored: list[Tile] = []
     unscored: list[Tile] = []
     scored_lines, unscored_lines = [], []
     for shape, lines, keys in runs:
+        tiles = buckets.tiles if config.pad else buckets.unpadded_tiles
         short = keys <= config.topk
         if short.any():
-            unscored += buckets.tiles(shape, keys[short])
+            unscored += tiles(shape, keys[short])
             unscored_lines.append(lines[short].reshape(-1, 3))
             lines, keys = lines[~short], keys[~short]
-        scored += buckets.tiles(shape, keys)
+        scored += tiles(shape, keys)
         scored_lines.append(lines.reshape(-1, 3))
     return with_sheet(buckets, Tiles(tuple(scored), tuple(unscored)), scored_lines + unscored_lines, device)
 
@@ -57,6 +62,13 @@ def with_sheet(buckets: Buckets, tiles: Tiles, lines: list[np.ndarray], device: 
     if lines:
         np.concatenate(lines, out=sheet[: sum(map(len, lines))])
     return Schedule(tiles, (upload(sheet, device),))
+
+
+def _trimmed(run: _Run) -> Iterator[_Run]:
+    """Each tile without its spare lines and rows."""
+    for lines, keys in zip(run.lines, run.keys, strict=True):
+        real = lines[lines[:, 1] > 0]
+        yield _Run(TileShape(len(real), int(real[:, 1].max())), real[None], keys[None])
 
 
 def _prefill_runs(buckets: Buckets, step: HostStep, requests: np.ndarray) -> list[_Run]:

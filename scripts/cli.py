@@ -11,6 +11,7 @@ from dsa_indexer.scripts.verify import Mismatch
 COMMANDS = {
     "replay": "push requests through a chunked-prefill scheduler, checking sampled rows",
     "bench": "time the indexer beside torch.topk and whichever peers import",
+    "warmup": "fill a folder with compiled graphs, or verify one",
     "check": "run the conformance cases on this device and print a report",
 }
 EXIT_WRONG_RESULT, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130

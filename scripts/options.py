@@ -1,9 +1,45 @@
 """Flags and helpers that several commands share."""
 
 import argparse
+from collections.abc import Callable
+from typing import Any
 
 from dsa_indexer import Indexer, IndexerConfig
-from dsa_indexer.dispatch import BACKENDS
+from dsa_indexer.config import BUDGET_VARIABLE, DEFAULT_BUDGET_MB, INTEGER_LIMITS
+from dsa_indexer.dispatch import BACKENDS, DEFAULT_BACKENDS, choose_device
+from dsa_indexer.models import PRESETS
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        default="deepseek-v3.2",
+        help=f"{', '.join(PRESETS)}, a model folder, a config.json or a Hugging Face id (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--max-scratch-mb",
+        type=float,
+        metavar="MIB",
+        help=f"the scratch budget (default: ${BUDGET_VARIABLE}, else {DEFAULT_BUDGET_MB})",
+    )
+    parser.add_argument(
+        "--speculative-tokens",
+        type=integer(*INTEGER_LIMITS["num_speculative_tokens"]),
+        default=0,
+        metavar="N",
+        help="draft tokens in each decode (default: 0)",
+    )
+    parser.add_argument("--cache-dtype", choices=("fp8", "bf16"), default="fp8", help="default: fp8")
+
+
+def make_config(args: argparse.Namespace, **limits: Any) -> IndexerConfig:
+    return IndexerConfig.from_model(
+        args.model,
+        max_scratch_mb=args.max_scratch_mb,
+        num_speculative_tokens=args.speculative_tokens,
+        cache_dtype=args.cache_dtype,
+        **limits,
+    )
 
 
 def add_device_options(parser: argparse.ArgumentParser) -> None:
@@ -18,11 +54,20 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
+def device_and_backend(args: argparse.Namespace) -> tuple[str, str]:
+    """The kind of device and the back end that the flags come to."""
+    kind = choose_device(args.device)[0].type
+    return kind, DEFAULT_BACKENDS[kind] if args.backend == "auto" else args.backend
+
+
 def make_indexer(args: argparse.Namespace, config: IndexerConfig) -> Indexer:
     return Indexer(config, args.device, args.backend, compile=args.compile, emulate_fp8=args.emulate_fp8)
 
 
-def positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0, got {text!r}")
-    return int(text)
+def integer(low: int, high: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.isdecimal() or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"must be a whole number from {low} to {high}, got {text!r}")
+        return int(text)
+
+    return whole_number

@@ -69,7 +69,7 @@ def test_bench_times_no_wrong_result(capsys):
     [
         (["check", "--only", "nothing like it"], "--only must be part of a case's name"),
         (["check", "--device", "tpu"], "device must be"),
-        (["bench", "--heads", "129"], "num_heads must be between 1 and 128"),
+        (["bench", "--backend", "reference"], "the reference is not built for speed"),
     ],
 )
 def test_bad_flags(arguments, message, capsys):

@@ -83,6 +83,8 @@ def test_damaged_files(tmp_path):
         ({"cache_dtype": "mxfp4"}, "cache_dtype must be one of 'fp8', 'bf16', got 'mxfp4'"),
         ({"max_scratch_mb": float("nan")}, "max_scratch_mb must be above 0"),
         ({"max_scratch_mb": "512"}, "max_scratch_mb must be a number"),
+        ({"max_num_batched_tokens": 3, "num_speculative_tokens": 3}, r"must hold a decode .*\(4\), got 3"),
+        ({"max_num_batched_tokens": 3, "max_num_prefill_seqs": 4}, r"must hold a token for each .*\(4\), got 3"),
         ({"pad": 1}, "pad must be one of"),
     ],
 )

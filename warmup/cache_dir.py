@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +16,7 @@ from dsa_indexer.warmup.files import write_whole
 
 FORMAT, FORMAT_VERSION = "dsa-indexer warmup manifest", 1
 OWN_PREFIX = "dsa-indexer."
+INDUCTOR_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 RECIPE_CACHE_MB = 40960
 LEAST_FREE_BYTES = 1 << 20
 MAX_MANIFEST_BYTES = 64 << 20
@@ -34,11 +36,13 @@ def cache_environment(directory: str | os.PathLike[str]) -> dict[str, str]:
         raise ValueError(
             f"a cache folder's path must have no comma, which Gaudi reads as a separator; got {str(path)!r}"
         )
-    return {
+    environment = {
         "PT_HPU_RECIPE_CACHE_CONFIG": f"{path},false,{RECIPE_CACHE_MB}",  # false: never wiped at start
         "TRITON_CACHE_DIR": str(path / "triton"),
-        "TORCHINDUCTOR_CACHE_DIR": str(path / "inductor"),
     }
+    if not re.search(r"""[\s'"\\]""", str(path)):  # Inductor splits its compiler's command line at these
+        environment[INDUCTOR_VARIABLE] = str(path / "inductor")
+    return environment
 
 
 class WarmupCache:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
+import sys
 from collections.abc import Iterable
 
 import torch
 from tqdm import tqdm
 
-from dsa_indexer import Cache, Indexer, checks
+from dsa_indexer import Cache, Indexer, IndexerConfig, checks
 from dsa_indexer.backend import WarmupStep
 from dsa_indexer.checks import FLOATS, FP8
 from dsa_indexer.config import MAX_STEP_TOKENS
@@ -19,18 +20,24 @@ def warm_up(indexer: Indexer, cache: Cache, buckets: Iterable[int] | None = None
     Args:
         cache: any one layer's; the others must be laid out alike and, on Gaudi, hold as many blocks.
         buckets: token totals that the server pads to and passes as `num_tokens`, warmed beside the indexer's own.
-        progress: show a progress bar on a terminal.
+        progress: print the number of graphs first and, on a terminal, a progress bar.
     """
     if not isinstance(indexer, Indexer):
         raise TypeError(f"indexer must be an Indexer, got {type(indexer).__name__}")
+    totals = token_totals(indexer.config, buckets)
+    steps, graphs = indexer._backend.warmup_steps(totals), indexer._backend.warmup_graphs(totals)
+    if progress and graphs:
+        print(f"dsa-indexer: warming {graphs} graphs on {indexer.device}", file=sys.stderr, flush=True)
+    for step in tqdm(steps, desc="Warming up", unit="step", leave=False, disable=None if progress else True):
+        _run(indexer, cache, step)
+    indexer._backend.synchronize()
+
+
+def token_totals(config: IndexerConfig, buckets: Iterable[int] | None) -> list[int]:
     if buckets is not None and not isinstance(buckets, Iterable):
         raise TypeError(f"buckets must be a list of token totals, got {buckets!r}")
     given = () if buckets is None else buckets
-    totals = [checks.integer(f"buckets[{index}]", total, 1, MAX_STEP_TOKENS) for index, total in enumerate(given)]
-    steps = indexer._backend.warmup_steps(totals)
-    for step in tqdm(steps, desc="Warming up", unit="shape", leave=False, disable=None if progress else True):
-        _run(indexer, cache, step)
-    indexer._backend.synchronize()
+    return sorted({checks.integer(f"buckets[{index}]", total, 1, MAX_STEP_TOKENS) for index, total in enumerate(given)})
 
 
 def _run(indexer: Indexer, cache: Cache, step: WarmupStep) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from dsa_indexer import Indexer, IndexerConfig
+from dsa_indexer.config import INTEGER_LIMITS
 from dsa_indexer.scripts import options, timing
 from dsa_indexer.scripts.bench import contenders, workloads
 from dsa_indexer.scripts.bench.contenders import OURS, Contender
@@ -19,7 +20,13 @@ PHASES = ("prefill", "decode")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--heads", type=options.positive_integer, nargs="+", default=[64, 32], help="default: 64 32")
+    parser.add_argument(
+        "--heads",
+        type=options.integer(*INTEGER_LIMITS["num_heads"]),
+        nargs="+",
+        default=[64, 32],
+        help="default: 64 32",
+    )
     parser.add_argument("--phase", choices=PHASES, help="default: both")
     options.add_device_options(parser)
 

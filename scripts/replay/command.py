@@ -2,11 +2,9 @@
 rows against the reference. Without --trace it makes a workload that suits the device. A wrong row gives exit 1."""
 
 import argparse
-from collections.abc import Callable
 
-from dsa_indexer import IndexerConfig, dispatch
-from dsa_indexer.config import BUDGET_VARIABLE, DEFAULT_BUDGET_MB, INTEGER_LIMITS
-from dsa_indexer.models import PRESETS
+from dsa_indexer import IndexerConfig
+from dsa_indexer.config import INTEGER_LIMITS
 from dsa_indexer.scripts import options
 from dsa_indexer.scripts.replay import workload
 from dsa_indexer.scripts.replay.engine import Replay
@@ -19,11 +17,7 @@ MAX_SEED = 2**63 - 1
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model",
-        default="deepseek-v3.2",
-        help=f"{', '.join(PRESETS)}, a model folder, a config.json or a Hugging Face id (default: %(default)s)",
-    )
+    options.add_model_options(parser)
     parser.add_argument("--trace", metavar="FILE", help="requests as Mooncake JSON lines or Azure CSV")
     parser.add_argument(
         "--requests", type=_count_or_all, metavar="N|all", help="replay the first N (default: sized to the device)"
@@ -36,46 +30,30 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--max-model-len",
-        type=_integer(*INTEGER_LIMITS["max_model_len"]),
+        type=options.integer(*INTEGER_LIMITS["max_model_len"]),
         metavar="N",
         help="skip and report requests longer than this (default: the model's own)",
     )
     parser.add_argument(
         "--chunk-size",
-        type=_integer(1, MAX_CHUNK_SIZE),
+        type=options.integer(1, MAX_CHUNK_SIZE),
         metavar="N",
         help=f"most tokens in a step (default: {workload.CPU.chunk_size} on a CPU, "
         f"else {workload.ACCELERATOR.chunk_size})",
     )
     parser.add_argument(
         "--max-num-seqs",
-        type=_integer(*INTEGER_LIMITS["max_num_seqs"]),
+        type=options.integer(*INTEGER_LIMITS["max_num_seqs"]),
         default=IndexerConfig.max_num_seqs,
         metavar="N",
         help="most requests in a step (default: %(default)s)",
     )
-    parser.add_argument(
-        "--max-scratch-mb",
-        type=float,
-        metavar="MIB",
-        help=f"the scratch budget (default: ${BUDGET_VARIABLE}, else {DEFAULT_BUDGET_MB})",
-    )
-    parser.add_argument(
-        "--speculative-tokens",
-        type=_integer(*INTEGER_LIMITS["num_speculative_tokens"]),
-        default=0,
-        metavar="N",
-        help="draft tokens in each decode (default: 0)",
-    )
-    parser.add_argument("--cache-dtype", choices=("fp8", "bf16"), default="fp8", help="default: fp8")
-    parser.add_argument("--seed", type=_integer(0, MAX_SEED), default=0, metavar="N", help="default: 0")
+    parser.add_argument("--seed", type=options.integer(0, MAX_SEED), default=0, metavar="N", help="default: 0")
     options.add_device_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    device, _ = dispatch.choose_device(args.device)
-    backend = dispatch.DEFAULT_BACKENDS[device.type] if args.backend == "auto" else args.backend
-    sizing = workload.sizing_for(device.type, backend)
+    sizing = workload.sizing_for(*options.device_and_backend(args))
     config = _config(args, sizing)
     requests, portion = _requests(args, config, sizing)
     indexer = options.make_indexer(args, config)
@@ -87,13 +65,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _config(args: argparse.Namespace, sizing: Sizing) -> IndexerConfig:
-    return IndexerConfig.from_model(
-        args.model,
+    return options.make_config(
+        args,
         max_num_batched_tokens=args.chunk_size or sizing.chunk_size,
         max_num_seqs=args.max_num_seqs,
-        max_scratch_mb=args.max_scratch_mb,
-        num_speculative_tokens=args.speculative_tokens,
-        cache_dtype=args.cache_dtype,
         **({"max_model_len": args.max_model_len} if args.max_model_len else {}),
     )
 
@@ -116,12 +91,3 @@ def _count_or_all(text: str) -> Limit:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number above 0, or all, got {text!r}")
     return int(text)
-
-
-def _integer(low: int, high: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not text.isdecimal() or not low <= int(text) <= high:
-            raise argparse.ArgumentTypeError(f"must be a whole number from {low} to {high}, got {text!r}")
-        return int(text)
-
-    return whole_number

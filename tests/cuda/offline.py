@@ -77,7 +77,7 @@ def serve_after_warmup():
     for rows, context, offset in itertools.product(sizes, (0, *sizes, 40000, 1000000), (0, 1)):
         for dtype in (torch.bfloat16, torch.float8_e4m3fn):
             run_step(indexer, cache, [rows, 1], [context + rows, 16], dtype, offset)
-    return {"warmed": warmed, "served": jit.compilations()}
+    return {"announced": indexer._backend.warmup_graphs([]), "warmed": warmed, "served": jit.compilations()}
 
 
 if __name__ == "__main__":

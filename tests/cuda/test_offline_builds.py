@@ -32,7 +32,7 @@ def test_every_kernel_compiles_and_fits(capability):
 
 def test_warmup_reaches_every_specialisation():
     counts = build(90, "serve")
-    assert counts["served"] == counts["warmed"] >= len(KERNELS)
+    assert counts["served"] == counts["warmed"] == counts["announced"] >= len(KERNELS)
 
 
 def test_an_older_gpu_is_refused_at_start_up():

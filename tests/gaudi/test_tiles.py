@@ -15,14 +15,15 @@ from . import steps
 def full_steps(draw):
     """Steps that press on the config's limits, where the sheet is fullest."""
     rng = draw(st.randoms(use_true_random=True))
+    tokens = rng.choice((1, 3, 17, 64, 600))
     config = steps.small_config(
         num_heads=rng.choice((1, 64)),
         topk=rng.choice((1, 100, 2048)),
         compress_ratio=rng.choice((1, 1, 4, 16)),
         max_model_len=rng.choice((700, 5000, 40000)),
-        max_num_batched_tokens=rng.choice((1, 3, 17, 64, 600)),
+        max_num_batched_tokens=tokens,
         max_num_seqs=rng.choice((1, 3, 40, 65, 300)),
-        num_speculative_tokens=rng.choice((0, 1, 5, 300)),
+        num_speculative_tokens=min(rng.choice((0, 1, 5, 300)), tokens - 1),
         max_scratch_mb=rng.choice((1.5, 8, 512)),
     )
     left, query_lens = config.max_num_batched_tokens, []

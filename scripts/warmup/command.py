@@ -1,0 +1,91 @@
+"""Fills a folder with everything the indexer compiles (Gaudi's recipes, Triton's kernels or Inductor's graphs), so
+that later processes start without compiling. With --verify it compiles nothing, and exits 1 if the folder is stale."""
+
+import argparse
+import json
+import os
+import shlex
+import time
+from typing import Any
+
+from dsa_indexer import Indexer, IndexerConfig, checks
+from dsa_indexer.scripts import options
+from dsa_indexer.warmup import warm_up
+from dsa_indexer.warmup.cache_dir import INDUCTOR_VARIABLE, DamagedManifest, WarmupCache, cache_environment
+from dsa_indexer.warmup.facts import indexer_facts
+from dsa_indexer.warmup.run import token_totals
+
+size = options.integer(1, 1 << 30)
+PART = "indexer"
+CONFIG_FLAGS = {
+    "--max-model-len": "max_model_len",
+    "--chunk-size": "max_num_batched_tokens",
+    "--max-num-seqs": "max_num_seqs",
+    "--block-size": "block_size",
+}
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cache-dir", required=True, metavar="DIR", help="created if missing, and never wiped")
+    parser.add_argument("--verify", action="store_true", help="name what makes the folder stale, if anything")
+    options.add_model_options(parser)
+    for flag, field in CONFIG_FLAGS.items():
+        parser.add_argument(flag, dest=field, type=size, metavar="N", help=f"IndexerConfig's {field}")
+    parser.add_argument(
+        "--num-blocks", type=size, default=1, metavar="N", help="the cache's size, on which Gaudi's copies depend"
+    )
+    parser.add_argument("--buckets", metavar="FILE", help="a bucket file, whose token totals are warmed too")
+    options.add_device_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    folder = WarmupCache(args.cache_dir)
+    environment = cache_environment(folder.directory)
+    os.environ.update(environment)  # before the device starts, which is when Gaudi reads it
+    given = {field: getattr(args, field) for field in CONFIG_FLAGS.values() if getattr(args, field) is not None}
+    indexer = _indexer(args, options.make_config(args, **given))
+    if indexer.backend == "hpu" and indexer.device.type != "hpu" and INDUCTOR_VARIABLE not in environment:
+        raise ValueError(
+            f"--cache-dir must have no space, quote or backslash for Inductor, got {str(folder.directory)!r}"
+        )
+    num_blocks = checks.integer("--num-blocks", args.num_blocks, 1)
+    totals = token_totals(indexer.config, args.buckets)
+    facts = indexer_facts(indexer, num_blocks, totals)
+    if args.verify:
+        return _verify(folder, facts, args.json)
+
+    cache = indexer.new_cache(num_blocks)
+    with folder.filling(facts, PART):
+        files, start = folder.count_files(), time.perf_counter()
+        warm_up(indexer, cache, totals)
+        seconds, new_files = time.perf_counter() - start, folder.count_files() - files
+    graphs = indexer._backend.warmup_graphs(totals)
+    if args.json:
+        report = {"graphs": graphs, "seconds": round(seconds, 2), "new_files": new_files, "environment": environment}
+        print(json.dumps({"reason": indexer.reason, **report}, indent=2))
+        return 0
+    outcome = f"{new_files} new files" if new_files else "all from the cache"
+    print(f"{indexer.reason}\n{graphs} graphs in {seconds:.1f} s, {outcome}. To start from this cache:")
+    print("\n".join(f"  export {name}={shlex.quote(value)}" for name, value in environment.items()))
+    return 0
+
+
+def _indexer(args: argparse.Namespace, config: IndexerConfig) -> Indexer:
+    if options.device_and_backend(args)[1] == "hpu" and args.compile is None:
+        args.compile = True  # off Gaudi the default is eager, which has nothing to cache
+    indexer = options.make_indexer(args, config)
+    if not indexer._backend.compiles:
+        raise ValueError(f"there is nothing to cache, since nothing is compiled: {indexer.reason}")
+    return indexer
+
+
+def _verify(folder: WarmupCache, facts: dict[str, Any], as_json: bool) -> int:
+    try:
+        stale = folder.staleness(facts, PART)
+    except DamagedManifest as error:
+        stale = [f"manifest: {error}; a run without --verify writes a new one"]
+    if as_json:
+        print(json.dumps({"fresh": not stale, "stale": stale}, indent=2))
+    else:
+        print("\n  ".join([f"{folder.directory} is {'stale:' if stale else 'fresh'}", *stale]))
+    return 1 if stale else 0
