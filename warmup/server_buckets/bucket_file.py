@@ -1,0 +1,138 @@
+"""The file that `VLLM_BUCKETING_FROM_FILE` names."""
+
+import ast
+import codecs
+import itertools
+import math
+import os
+import re
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from dsa_indexer.checks import INT32_MAX
+from dsa_indexer.warmup.server_buckets.bucket_set import BucketSet
+
+FORMAT_VERSION = 1
+HEADER = "# dsa-indexer buckets, format"
+MAX_FILE_BYTES = 4 << 20
+MAX_LINE_CHARACTERS = 1 << 16
+MAX_FILE_BUCKETS = 200_000
+MAX_RANGE_VALUES = 10_000  # vllm-gaudi's own limit
+FIELDS = (("batch", 1), ("query", 1), ("blocks", 0))  # each with its least value
+BYTE_ORDER_MARKS = {  # UTF-32's comes first, since it begins with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def write_bucket_file(path: str | os.PathLike[str], buckets: BucketSet) -> None:
+    """One plain tuple a line, below comments that hold the format's version and the notes."""
+    checked = BucketSet.from_tuples([*buckets.prompt, *buckets.decode])
+    if not checked.prompt or not checked.decode:
+        raise ValueError(
+            f"vllm-gaudi needs both prompt and decode buckets, got {len(checked.prompt)} and {len(checked.decode)}"
+        )
+    lines = [f"{HEADER} {FORMAT_VERSION}", *(f"# {line}" for note in buckets.notes for line in note.splitlines())]
+    lines += ["", "# prompt: (batch, query tokens, context blocks)", *map(str, checked.prompt)]
+    lines += ["", "# decode: (batch, 1, blocks of the whole batch)", *map(str, checked.decode)]
+    # ASCII, because the server reads the file in its locale's encoding.
+    replace_file(path, "".join(f"{line}\n" for line in lines).encode("ascii", errors="backslashreplace"))
+
+
+def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
+    """Readers see the old contents or the new, whatever goes wrong."""
+    named = Path(path).expanduser()
+    if named.exists() and not named.is_file():
+        raise ValueError(f"cannot write {os.fspath(path)!r}: it is a folder or a device, not a file")
+    target = named.resolve()  # a link keeps pointing at the file
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        try:
+            with draft.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from None
+
+
+def read_bucket_file(path: str | os.PathLike[str]) -> BucketSet:
+    """Reads vllm-gaudi's syntax, in which an item may be a list or a `range`. A fault names its line."""
+    buckets: list[tuple[int, ...]] = []
+    for number, line in enumerate(_read_lines(path), 1):
+        try:
+            _check_version(line)
+            # Spreadsheets leave other separators, and empty cells at the end.
+            text = re.sub(r"(?<=[\d\])])\s*[;\t]\s*(?=[\w\[])", ",", line.partition("#")[0]).strip().rstrip(",; \t")
+            if text:
+                items = _parse_line(text)
+                if len(buckets) + math.prod(map(len, items)) > MAX_FILE_BUCKETS:
+                    raise ValueError(f"a file may expand to at most {MAX_FILE_BUCKETS} buckets")
+                buckets += itertools.product(*items)
+        except ValueError as error:
+            shown = line if len(line) <= 80 else f"{line[:77]}..."
+            raise ValueError(f"{path}, line {number}: {error}, got {shown!r}") from None
+    if not buckets:
+        raise ValueError(f"{path} holds no buckets")
+    return BucketSet.from_tuples(buckets)
+
+
+def _read_lines(path: str | os.PathLike[str]) -> list[str]:
+    with Path(path).expanduser().open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"{path} exceeds a bucket file's limit of {MAX_FILE_BYTES >> 20} MiB")
+    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
+    text = data.decode(encoding, errors="replace").replace("\ufeff", "").replace("\xa0", " ")
+    return re.split(r"\r\n|\r|\n", text)
+
+
+def _check_version(line: str) -> None:
+    match = re.match(rf"\s*{HEADER} (\d+)", line, re.IGNORECASE)
+    if match and int(match[1]) != FORMAT_VERSION:
+        raise ValueError(f"this release reads format {FORMAT_VERSION}; write the file again or upgrade dsa-indexer")
+
+
+def _parse_line(text: str) -> list[Sequence[int]]:
+    if len(text) > MAX_LINE_CHARACTERS:
+        raise ValueError(f"a line may have at most {MAX_LINE_CHARACTERS} characters")
+    try:
+        node = ast.parse(text, mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        node = None
+    if not isinstance(node, ast.Tuple) or len(node.elts) != len(FIELDS):
+        raise ValueError("expected (batch, query, blocks) in plain digits, or a comment after #")
+    return [_parse_item(item, name, least) for item, (name, least) in zip(node.elts, FIELDS, strict=True)]
+
+
+def _parse_item(node: ast.expr, name: str, least: int) -> Sequence[int]:
+    values: Sequence[int]
+    match node:
+        case ast.List(elts=items):
+            values = [_parse_number(item, name) for item in items]
+        case ast.Call(func=ast.Name(id="range"), args=[_, _] | [_, _, _] as items, keywords=[]):
+            values = range(*(_parse_number(item, name) for item in items))
+            if len(values) > MAX_RANGE_VALUES:
+                raise ValueError(f"a range may hold at most {MAX_RANGE_VALUES} values")
+        case _:
+            values = [_parse_number(node, name)]
+    if not values:
+        raise ValueError(f"{name} must have at least one value")
+    if min(values) < least:
+        raise ValueError(f"{name} must be at least {least}")
+    return values
+
+
+def _parse_number(node: ast.expr, name: str) -> int:
+    match node:
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant() as operand):
+            return -_parse_number(operand, name)
+        case ast.Constant(value=int() as value) if not isinstance(value, bool) and value <= INT32_MAX:
+            return value
+    raise ValueError(f"{name} must be a whole number below 2^31, a list of them or range(start, stop[, step])")

@@ -1,0 +1,94 @@
+"""Exact statements about every step within the limits.
+
+Between neighbouring bucket edges all steps land alike, so the least step of each such cell speaks for the rest.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dsa_indexer.intmath import ceil_div
+from dsa_indexer.warmup.server_buckets.bucket_set import Bucket, BucketSet
+from dsa_indexer.warmup.server_buckets.limits import ServerLimits
+from dsa_indexer.warmup.server_buckets.server import look_up
+
+
+class ColdChunks(NamedTuple):
+    """Chunks of these lengths first meet a cold shape after `context` cached tokens."""
+
+    shortest: int
+    longest: int
+    context: int
+
+
+def cold_chunks(buckets: Sequence[Bucket], warm: Sequence[Bucket], limits: ServerLimits) -> list[ColdChunks]:
+    """The single prompts that miss `buckets`, or land on one that is not in `warm`."""
+    query, context = _prompt_cells(buckets, limits)
+    cold = ~_among(look_up(buckets, 1, query, -(-context // limits.block_size)), warm)
+    firsts = np.unique(query).tolist()
+    regions: list[ColdChunks] = []
+    for shortest, following in zip(firsts, [*firsts[1:], limits.max_query + 1], strict=True):
+        contexts = context[cold & (query == shortest)]
+        if contexts.size:
+            least = int(contexts.min())
+            if regions and (regions[-1].longest + 1, regions[-1].context) == (shortest, least):
+                shortest = regions.pop().shortest
+            regions.append(ColdChunks(shortest, min(following - 1, limits.max_model_len - least), least))
+    return regions
+
+
+def covered_length(cold: Iterable[ColdChunks], limits: ServerLimits) -> int:
+    """No chunk that ends at or before this position is cold."""
+    return min((region.shortest + region.context - 1 for region in cold), default=limits.max_model_len)
+
+
+def cold_decode(buckets: Sequence[Bucket], warm: Sequence[Bucket], limits: ServerLimits) -> tuple[int, int] | None:
+    """The batch and blocks of the cold decode with the fewest blocks, up to the ceiling."""
+    batch, blocks = _decode_cells(buckets, limits)
+    cold = ~_among(look_up(buckets, batch, 1, blocks), warm)
+    steps = zip(batch[cold].tolist(), blocks[cold].tolist(), strict=True)
+    return min(steps, key=lambda step: step[::-1], default=None)
+
+
+def worst_padding(served: BucketSet, limits: ServerLimits) -> float:
+    """The largest share of padding in one dimension of any single prompt or plain decode, beyond the smallest size.
+
+    A context's padding counts against all the keys, the chunk's own included.
+    """
+    query, context = _prompt_cells(served.prompt, limits)
+    context_blocks = -(-context // limits.block_size)
+    _, padded_query, padded_context = look_up(served.prompt, 1, query, context_blocks).T
+    batch, blocks = _decode_cells(served.decode, limits)
+    padded_batch, _, padded_blocks = look_up(served.decode, batch, 1, blocks).T
+    shares = [
+        (1 - query / padded_query)[padded_query > padded_query.min()],
+        (padded_context - context_blocks) / (padded_context + padded_query / limits.block_size),
+        1 - batch / padded_batch,
+        (1 - blocks / padded_blocks)[padded_blocks > padded_blocks[padded_batch == 1].min()],
+    ]
+    return float(np.concatenate(shares).max())
+
+
+def _prompt_cells(buckets: Sequence[Bucket], limits: ServerLimits) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's least query and context, in tokens."""
+    queries = {1, *(query + 1 for _, query, _ in buckets if query < limits.max_query)}
+    contexts = {0, *(blocks * limits.block_size + 1 for _, _, blocks in buckets)}
+    query, context = np.meshgrid(sorted(queries), sorted(contexts))
+    possible = query + context <= limits.max_model_len
+    return query[possible], context[possible]
+
+
+def _decode_cells(buckets: Sequence[Bucket], limits: ServerLimits) -> tuple[np.ndarray, np.ndarray]:
+    batches = {1, *(batch + 1 for batch, _, _ in buckets)}
+    batch, blocks = np.meshgrid(sorted(batches), sorted({1, *(blocks + 1 for _, _, blocks in buckets)}))
+    blocks = np.maximum(blocks, batch)
+    if not limits.contiguous_pa:  # so many blocks may take more sequences
+        batch = np.maximum(batch, np.vectorize(ceil_div)(blocks, limits.sequence_blocks))
+    possible = (batch <= limits.max_decode_batch) & (blocks <= limits.decode_ceiling)
+    return batch[possible], blocks[possible]
+
+
+def _among(found: np.ndarray, buckets: Iterable[Bucket]) -> np.ndarray:
+    members = set(buckets)
+    return np.array([tuple(bucket) in members for bucket in found.tolist()], dtype=bool)

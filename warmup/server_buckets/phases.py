@@ -1,0 +1,180 @@
+"""Prompts and decodes, each as the same problem: rows of one size, columns of blocks, and two costs.
+
+The first cost is tokens and the second attention. Methods take arrays that broadcast.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from dsa_indexer.intmath import ceil_div
+from dsa_indexer.warmup.server_buckets import padding, server
+from dsa_indexer.warmup.server_buckets.bucket_set import Bucket
+from dsa_indexer.warmup.server_buckets.limits import ServerLimits
+from dsa_indexer.warmup.server_buckets.padding import Padding
+
+QUERY_STEP = 128
+SHORT_CHUNK, SHORT_CHUNK_STEP = 2048, 64
+FINEST_QUERY_STEP = 32  # that of vllm-gaudi's own fallback
+SMALLEST_BOUNDED_BLOCKS = 32
+
+
+def ladder(first: int, last: int, step: int, max_padding: float, offset: float = 0) -> list[int]:
+    """The fewest multiples of `step` such that, past `first`, padding is at most that share of `offset` + size."""
+    sizes = [min(first, last)]
+    while sizes[-1] < last:
+        reach = math.floor((sizes[-1] + 1 + max_padding * offset) / (1 - max_padding))
+        sizes.append(last if reach >= last else min(max(reach // step * step, sizes[-1] + step), last))
+    return sizes
+
+
+class Phase(ABC):
+    name: str
+    row_step: int
+    last_row: int
+    first_column: int
+    last_column: int
+    whole_rows = False
+    """Whether each row must reach the last column."""
+
+    def __init__(self, limits: ServerLimits) -> None:
+        self.limits = limits
+
+    @abstractmethod
+    def bucket(self, row: int, column: int) -> Bucket: ...
+
+    @abstractmethod
+    def place(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each step's row and column."""
+
+    @abstractmethod
+    def weights(self, steps: np.ndarray) -> np.ndarray:
+        """`[2, steps]`, such that each cost would sum to 1 without padding."""
+
+    @abstractmethod
+    def price(self, row: np.ndarray, column: np.ndarray) -> np.ndarray:
+        """The attention cost of a bucket. Its token cost is its row."""
+
+    @abstractmethod
+    def columns_of(self, least_row: int, row: int) -> tuple[int, int]:
+        """The first and last column of the steps from `least_row` to `row`."""
+
+    @abstractmethod
+    def cap(self, row: int) -> int:
+        """The last column that warmup's dummy requests can have."""
+
+    @abstractmethod
+    def padding(self, buckets: Sequence[Bucket], steps: np.ndarray) -> Padding: ...
+
+    @abstractmethod
+    def bounded_rows(self, max_padding: float) -> list[int]: ...
+
+    @abstractmethod
+    def bounded_columns(self, row: int, last: int, max_padding: float) -> list[int]: ...
+
+    def least_column(self, row: int) -> int:
+        """The server drops buckets below this."""
+        return self.first_column
+
+    def distinct_rows(self, rows: Sequence[int]) -> list[int]:
+        """Those of the ascending `rows` that warmup can tell apart."""
+        return list(rows)
+
+
+class Prompts(Phase):
+    """Single prompts: rows are query tokens, and columns context blocks."""
+
+    name = "prompt"
+
+    def __init__(self, limits: ServerLimits) -> None:
+        super().__init__(limits)
+        step = QUERY_STEP if limits.max_query >= SHORT_CHUNK else SHORT_CHUNK_STEP
+        self.row_step = max(min(step, limits.block_size), 2)
+        self.last_row = limits.max_query
+        self.first_column, self.last_column = 0, limits.max_context_blocks
+
+    def bucket(self, row: int, column: int) -> Bucket:
+        return 1, row, column
+
+    def place(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return steps[:, 0], -(-steps[:, 1] // self.limits.block_size)
+
+    def weights(self, steps: np.ndarray) -> np.ndarray:
+        query, context = steps.T.astype(float)
+        return np.ones(len(steps)) / [[query.sum()], [(query * (query + context)).sum()]]
+
+    def price(self, row: np.ndarray, column: np.ndarray) -> np.ndarray:
+        return row * (row + column * self.limits.block_size)
+
+    def columns_of(self, least_row: int, row: int) -> tuple[int, int]:
+        return 0, ceil_div(self.limits.max_model_len - least_row, self.limits.block_size)
+
+    def cap(self, row: int) -> int:
+        return server.dummy_context_cap(self.limits, row)
+
+    def padding(self, buckets: Sequence[Bucket], steps: np.ndarray) -> Padding:
+        return padding.prompt_padding(buckets, steps, self.limits)
+
+    def bounded_rows(self, max_padding: float, last: int | None = None) -> list[int]:
+        first = max(min(QUERY_STEP, self.limits.block_size), 2)
+        return self.distinct_rows(ladder(first, last or self.last_row, min(first, FINEST_QUERY_STEP), max_padding))
+
+    def bounded_columns(self, row: int, last: int, max_padding: float) -> list[int]:
+        return ladder(0, last, 1, max_padding, offset=row / self.limits.block_size)
+
+    def distinct_rows(self, rows: Sequence[int]) -> list[int]:
+        # A dummy prompt is shorter than its bucket by the drafts, and must not fit the bucket below.
+        drafts = self.limits.speculative_tokens
+        kept = [rows[-1]]
+        for row in reversed(rows[:-1]):
+            if drafts < row < kept[-1] - drafts:
+                kept.append(row)
+        return kept[::-1]
+
+
+class Decodes(Phase):
+    """Rows are sequences, and columns their blocks together."""
+
+    name = "decode"
+
+    def __init__(self, limits: ServerLimits) -> None:
+        super().__init__(limits)
+        self.row_step, self.last_row = 1, limits.max_decode_batch
+        self.first_column, self.last_column = 1, limits.decode_ceiling
+        # The runner then looks up the batch by the count of blocks, and the blocks by their highest id.
+        self.whole_rows = limits.contiguous_pa
+
+    def bucket(self, row: int, column: int) -> Bucket:
+        return row, 1, min(column, self.columns_of(row, row)[1])
+
+    def place(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return steps[:, 0], steps[:, 1]
+
+    def weights(self, steps: np.ndarray) -> np.ndarray:
+        # Each step counts by its own share of padding, or a lightly loaded server would count for nothing.
+        return 1 / (steps.T * len(steps))
+
+    def price(self, row: np.ndarray, column: np.ndarray) -> np.ndarray:
+        return column if self.whole_rows else np.minimum(column, row * self.limits.sequence_blocks)
+
+    def columns_of(self, least_row: int, row: int) -> tuple[int, int]:
+        if self.whole_rows:
+            return least_row, self.last_column
+        return least_row, min(row * self.limits.sequence_blocks, self.last_column)
+
+    def cap(self, row: int) -> int:
+        return server.dummy_blocks_cap(self.limits, row)
+
+    def padding(self, buckets: Sequence[Bucket], steps: np.ndarray) -> Padding:
+        return padding.decode_padding(buckets, steps)
+
+    def bounded_rows(self, max_padding: float) -> list[int]:
+        return ladder(1, self.last_row, 1, max_padding)
+
+    def bounded_columns(self, row: int, last: int, max_padding: float) -> list[int]:
+        return ladder(max(row, min(SMALLEST_BOUNDED_BLOCKS, self.limits.sequence_blocks)), last, 1, max_padding)
+
+    def least_column(self, row: int) -> int:
+        return row
