@@ -56,7 +56,7 @@ def _slot_kernel(
     column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     request = tl.load(request_ids + row).to(tl.int64)
     index = tl.load(indices + row * row_stride + column * column_stride, column < columns, -1)
-    valid = (index >= 0) & (index // PAGE < tl.load(table_blocks)) & (request >= 0)
+    valid = (index >= 0) & (index // PAGE < tl.where(request >= 0, tl.load(table_blocks), 0))
     block = tl.load(block_table + request * table_width + index // PAGE, valid, -1)
     slot = tl.where(block >= 0, block * block_stride + index % PAGE, -1)
     tl.store(out + row * out_row_stride + column * out_column_stride, slot, column < columns)
