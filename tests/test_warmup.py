@@ -17,7 +17,9 @@ from dsa_indexer.host_planning import checked_step
 from dsa_indexer.scripts.replay.scheduler import Scheduler
 from dsa_indexer.scripts.scene import Scene
 from dsa_indexer.scripts.traces import read_trace
-from dsa_indexer.warmup import warm_up
+from dsa_indexer.warmup import server_buckets, warm_up
+from dsa_indexer.warmup.server_buckets import BucketSet
+from dsa_indexer.warmup.totals import token_totals
 
 MOONCAKE = Path(__file__).parents[2] / "shared" / "data" / "traces" / "mooncake_conversation.jsonl"
 
@@ -101,6 +103,17 @@ def test_the_count_comes_first_and_is_the_compilers_own(capsys):
         warm_up(indexer, indexer.new_cache(1), buckets=[5, 40])
     compiled = counters["stats"]["unique_graphs"] - before
     assert capsys.readouterr().err.startswith(f"dsa-indexer: warming {compiled} graphs")
+
+
+def test_a_servers_buckets_in_each_form(tmp_path, monkeypatch):
+    tuples = [(1, 24, 0), (2, 24, 4), (3, 1, 8)]
+    (tmp_path / "buckets.txt").write_text("\n".join(map(str, tuples)))
+    monkeypatch.setattr(server_buckets, "installed_manager_buckets", lambda limits: BucketSet.from_tuples(tuples))
+    config = steps.small_config(num_speculative_tokens=1)
+    for form in (tuples, tmp_path / "buckets.txt", str(tmp_path / "buckets.txt"), "installed", iter([48, 3, 6, 24, 3])):
+        assert token_totals(config, form) == [3, 6, 24, 48]
+    with pytest.raises(ValueError, match="a bucket's tokens must be between 1 and"):
+        token_totals(config, [(65536, 65536, 0)])
 
 
 def test_a_small_cache_with_shared_pages_is_enough():

@@ -3,23 +3,23 @@
 import dataclasses
 import itertools
 import sys
-from collections.abc import Iterable
 
 import torch
 from tqdm import tqdm
 
-from dsa_indexer import Cache, Indexer, IndexerConfig, checks
+from dsa_indexer import Cache, Indexer
 from dsa_indexer.backend import WarmupStep
 from dsa_indexer.checks import FLOATS, FP8
-from dsa_indexer.config import MAX_STEP_TOKENS
+from dsa_indexer.warmup.totals import ServerBuckets, token_totals
 
 
-def warm_up(indexer: Indexer, cache: Cache, buckets: Iterable[int] | None = None, *, progress: bool = True) -> None:
+def warm_up(indexer: Indexer, cache: Cache, buckets: ServerBuckets = None, *, progress: bool = True) -> None:
     """After this, no step within the config's limits compiles anything. No stored key changes.
 
     Args:
         cache: any one layer's; the others must be laid out alike and, on Gaudi, hold as many blocks.
-        buckets: token totals that the server pads to and passes as `num_tokens`, warmed beside the indexer's own.
+        buckets: the server's own, whose totals it passes as `num_tokens`: token totals, (batch, query, blocks) tuples,
+            a bucket file's path, or "installed" for those of the installed vllm_gaudi or vllm_hpu_extension.
         progress: print the number of graphs first and, on a terminal, a progress bar.
     """
     if not isinstance(indexer, Indexer):
@@ -31,13 +31,6 @@ def warm_up(indexer: Indexer, cache: Cache, buckets: Iterable[int] | None = None
     for step in tqdm(steps, desc="Warming up", unit="step", leave=False, disable=None if progress else True):
         _run(indexer, cache, step)
     indexer._backend.synchronize()
-
-
-def token_totals(config: IndexerConfig, buckets: Iterable[int] | None) -> list[int]:
-    if buckets is not None and not isinstance(buckets, Iterable):
-        raise TypeError(f"buckets must be a list of token totals, got {buckets!r}")
-    given = () if buckets is None else buckets
-    return sorted({checks.integer(f"buckets[{index}]", total, 1, MAX_STEP_TOKENS) for index, total in enumerate(given)})
 
 
 def _run(indexer: Indexer, cache: Cache, step: WarmupStep) -> None:

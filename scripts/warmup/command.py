@@ -10,12 +10,12 @@ from typing import Any
 
 from dsa_indexer import Indexer, IndexerConfig, checks
 from dsa_indexer.scripts import options
+from dsa_indexer.scripts.sizes import size
 from dsa_indexer.warmup import warm_up
 from dsa_indexer.warmup.cache_dir import INDUCTOR_VARIABLE, DamagedManifest, WarmupCache, cache_environment
 from dsa_indexer.warmup.facts import indexer_facts
-from dsa_indexer.warmup.run import token_totals
+from dsa_indexer.warmup.totals import token_totals
 
-size = options.integer(1, 1 << 30)
 PART = "indexer"
 CONFIG_FLAGS = {
     "--max-model-len": "max_model_len",
@@ -34,7 +34,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--num-blocks", type=size, default=1, metavar="N", help="the cache's size, on which Gaudi's copies depend"
     )
-    parser.add_argument("--buckets", metavar="FILE", help="a bucket file, whose token totals are warmed too")
+    parser.add_argument(
+        "--buckets", metavar="FILE|installed", help="also warm a bucket file's totals, or the installed vllm-gaudi's"
+    )
     options.add_device_options(parser)
 
 
