@@ -13,6 +13,7 @@ COMMANDS = {
     "bench": "time the indexer beside torch.topk and whichever peers import",
     "warmup": "fill a folder with compiled graphs, or verify one",
     "check": "run the conformance cases on this device and print a report",
+    "buckets": "write a Gaudi server's bucket file, and compare it with vllm-gaudi's strategies",
 }
 EXIT_WRONG_RESULT, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
 

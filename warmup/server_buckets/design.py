@@ -55,7 +55,7 @@ def design_buckets(
     fewest = _decodes_served(_listed(decodes, decode_skeleton), limits)
     decode_count = _count(decodes, max_decode_buckets, len(rival.decode), fewest, max_padding)
 
-    typical = typical_traffic(limits)
+    typical_prompts, typical_decodes = typical_traffic(limits)
     batched = _batched(prompts, max_padding)
     if max_padding is None:
         finer = (_batched(prompts, share) for share in BATCHED_PADDINGS)
@@ -63,12 +63,11 @@ def design_buckets(
     prompt = fitting.fit(
         prompts,
         prompt_count - len(batched),
-        [each.prompt for each in typical],
+        typical_prompts,
         prompt_trace,
         [bucket for bucket in rival.prompt if bucket[0] == 1],
         prompt_skeleton,
     )
-    typical_decodes = [each.decode for each in typical]
     decode = _fit_decodes(decodes, decode_count, typical_decodes, decode_trace, rival.decode, decode_skeleton)
     buckets = BucketSet(prompt + batched, decode)
     buckets.notes = _notes(buckets, limits, max_padding)

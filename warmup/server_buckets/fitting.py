@@ -1,6 +1,5 @@
 """Lays a phase's steps on a grid of candidate buckets, and searches it."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +12,7 @@ MAX_ROWS, MAX_COLUMNS = 64, 160
 TRACE_ROWS, TRACE_COLUMNS = 16, 64  # more candidates, where a trace's steps gather
 TYPICAL_SHARE = 0.05  # of the weight beside a trace, so that other traffic is not left with the coarsest buckets
 START_ROWS = (0.6, 0.85, 1.1)  # as multiples of the square root of the count
-TOKEN_WEIGHTS = (1, 3, 9)  # tried in turn, until tokens are padded no more than by the rival
+ROUNDS, BOOST = 4, 3
 
 Skeleton = dict[int, list[int]]
 """The columns that each row must have."""
@@ -45,31 +44,31 @@ def fit(
     skeleton: Skeleton | None,
 ) -> list[Bucket]:
     """At most `count` buckets that cover the phase, suit the steps and include the skeleton."""
-    share = 1.0 if trace is None else TYPICAL_SHARE
-    traffic = [(steps, share / len(typical)) for steps in typical] + ([] if trace is None else [(trace, 1 - share)])
     rows, columns = _candidates(phase, trace, skeleton)
-    grid = _grid(phase, rows, columns, traffic)
-    if skeleton:
-        for row, sizes in skeleton.items():
-            grid.pinned[rows.searchsorted(row), columns.searchsorted(sizes)] = True
-        starts = [grid.pinned]
-    else:
-        starts = [_start(grid, rows, max(round(factor * count**0.5), 1)) for factor in START_ROWS]
-    if phase.whole_rows and not skeleton:
-        starts = [_start(grid, rows, max(round(0.7 * count**0.5), 1))]
-        grid.pinned = starts[0]
-        grid.allowed &= grid.pinned.any(axis=1, keepdims=True)
+    grid = _grid(phase, rows, columns)
+    starts = _starts(phase, grid, rows, columns, count, skeleton)
+    services = [*typical] if trace is None else [trace, *typical]
+    demands = np.array([_demand(phase, rows, columns, steps) for steps in services])
+    weights = np.array([phase.importance(steps) for steps in services]) / len(typical)
+    if trace is not None:
+        weights *= TYPICAL_SHARE
+        weights[0] = 1 - TYPICAL_SHARE
 
+    # Whichever cost of whichever service is padded more than by the rival weighs more in the next round.
     judged = typical if trace is None else [trace]
-    to_beat = [phase.padding(rival, steps).tokens for steps in judged] if count >= len(rival) > 0 else []
-    for weight in TOKEN_WEIGHTS:
-        weighted = dataclasses.replace(grid, demand=grid.demand * np.array([weight, 1])[:, None, None])
-        chosen = Search(weighted).best(starts, count)
+    to_beat = np.array([phase.padding(rival, steps) for steps in judged])
+    attempts = []
+    for _ in range(ROUNDS if 0 < len(rival) <= count and not skeleton else 1):
+        chosen = Search(grid, np.einsum("st,strc->trc", weights, demands)).best(starts, count)
         buckets = sorted({phase.bucket(int(rows[row]), int(columns[column])) for row, column in np.argwhere(chosen)})
-        beaten = (phase.padding(buckets, steps).tokens <= most for steps, most in zip(judged, to_beat, strict=False))
-        if grid.pinned.any() or all(beaten):  # pinned rows fix the tokens
+        paddings = np.array([phase.padding(buckets, steps) for steps in judged])
+        behind = paddings > to_beat
+        attempts.append(((paddings - to_beat)[behind].sum(), buckets))
+        if not behind.any():
             break
-    return buckets
+        weights[: len(judged)][behind] *= BOOST
+        starts = [chosen, *starts[-1:]]
+    return min(attempts)[1]
 
 
 def _candidates(phase: Phase, trace: np.ndarray | None, skeleton: Skeleton | None) -> tuple[np.ndarray, np.ndarray]:
@@ -102,24 +101,41 @@ def _quantiles(sizes: np.ndarray, weights: np.ndarray, count: int) -> list[int]:
     return sizes[order][shares.searchsorted(np.arange(1, count + 1) / count * shares[-1])].tolist()
 
 
-def _grid(phase: Phase, rows: np.ndarray, columns: np.ndarray, traffic: Sequence[tuple[np.ndarray, float]]) -> Grid:
+def _demand(phase: Phase, rows: np.ndarray, columns: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    step_rows, step_columns = phase.place(steps)
+    cells = rows.searchsorted(step_rows) * len(columns) + columns.searchsorted(step_columns)
+    layers = [np.bincount(cells, weights, len(rows) * len(columns)) for weights in phase.weights(steps)]
+    return np.reshape(layers, (2, len(rows), len(columns)))
+
+
+def _grid(phase: Phase, rows: np.ndarray, columns: np.ndarray) -> Grid:
     row, column = np.meshgrid(rows, columns, indexing="ij")
-    demand = np.zeros((2, row.size))
-    for steps, share in traffic:
-        step_rows, step_columns = phase.place(steps)
-        cells = rows.searchsorted(step_rows) * len(columns) + columns.searchsorted(step_columns)
-        demand += [np.bincount(cells, weights * share, row.size) for weights in phase.weights(steps)]
     least_columns = np.append(phase.first_column, columns[:-1] + 1)
     spans = np.array(list(map(phase.columns_of, [1, *(rows[:-1] + 1)], rows)))
     widest = np.array([[phase.columns_of(1, size)[1]] for size in rows])
     return Grid(
-        demand=demand.reshape(2, *row.shape),
         price=np.stack([row, phase.price(row, column)]).astype(float),
         needed=(column >= spans[:, :1]) & (least_columns <= spans[:, 1:]),
         allowed=(column >= [[phase.least_column(size)] for size in rows]) & (least_columns <= widest),
         capped=column >= [[phase.cap(size)] for size in rows],
         pinned=np.zeros(row.shape, dtype=bool),
     )
+
+
+def _starts(
+    phase: Phase, grid: Grid, rows: np.ndarray, columns: np.ndarray, count: int, skeleton: Skeleton | None
+) -> list[np.ndarray]:
+    """Where the search begins. Buckets that must stay are pinned in `grid`, and then no other row may be used."""
+    if skeleton:
+        for row, sizes in skeleton.items():
+            grid.pinned[rows.searchsorted(row), columns.searchsorted(sizes)] = True
+        return [grid.pinned]
+    starts = [_start(grid, rows, min(round(factor * count**0.5), count)) for factor in START_ROWS]
+    if not phase.whole_rows:
+        return starts
+    grid.pinned |= starts[1]
+    grid.allowed &= grid.pinned.any(axis=1, keepdims=True)
+    return [grid.pinned]
 
 
 def _start(grid: Grid, rows: np.ndarray, count: int) -> np.ndarray:

@@ -13,6 +13,7 @@ INTEGER_LIMITS = {
     "max_prefill_seqs": (1, 256),
     "speculative_tokens": (0, 64),
 }
+MAX_SEQUENCE_BLOCKS, MAX_SEQUENCE_CHUNKS = 1 << 17, 1 << 16
 SHARED_BLOCK_FACTOR = 3  # vllm-gaudi's allowance for blocks that several sequences of a batch refer to
 
 
@@ -43,6 +44,11 @@ class ServerLimits:
                     f"num_blocks must be at least {self.sequence_blocks}, to hold one sequence of max_model_len "
                     f"({self.max_model_len}), got {self.num_blocks}"
                 )
+        if self.sequence_blocks > MAX_SEQUENCE_BLOCKS or self.max_model_len > MAX_SEQUENCE_CHUNKS * self.chunk_size:
+            raise ValueError(
+                f"max_model_len must be at most {MAX_SEQUENCE_BLOCKS} blocks of {self.block_size} and "
+                f"{MAX_SEQUENCE_CHUNKS} chunks of {self.chunk_size}, got {self.max_model_len}"
+            )
         shortest_query = self.speculative_tokens + 2
         most_prefills = max(min(self.max_num_seqs, self.chunk_size // shortest_query), 1)
         if self.max_prefill_seqs > most_prefills:

@@ -19,6 +19,8 @@ QUERY_STEP = 128
 SHORT_CHUNK, SHORT_CHUNK_STEP = 2048, 64
 FINEST_QUERY_STEP = 32  # that of vllm-gaudi's own fallback
 SMALLEST_BOUNDED_BLOCKS = 32
+TOKEN_IMPORTANCE = 0.5
+BREAK_EVEN_KEYS = 8192  # roughly where a token's attention costs as much as the rest of the model
 
 
 def ladder(first: int, last: int, step: int, max_padding: float, offset: float = 0) -> list[int]:
@@ -74,6 +76,10 @@ class Phase(ABC):
     @abstractmethod
     def bounded_columns(self, row: int, last: int, max_padding: float) -> list[int]: ...
 
+    def importance(self, steps: np.ndarray) -> tuple[float, float]:
+        """How much each cost matters to a service with these steps."""
+        return 1, 1
+
     def least_column(self, row: int) -> int:
         """The server drops buckets below this."""
         return self.first_column
@@ -104,6 +110,10 @@ class Prompts(Phase):
     def weights(self, steps: np.ndarray) -> np.ndarray:
         query, context = steps.T.astype(float)
         return np.ones(len(steps)) / [[query.sum()], [(query * (query + context)).sum()]]
+
+    def importance(self, steps: np.ndarray) -> tuple[float, float]:
+        keys = np.average(steps.sum(axis=1), weights=steps[:, 0])
+        return TOKEN_IMPORTANCE, keys / (keys + BREAK_EVEN_KEYS)
 
     def price(self, row: np.ndarray, column: np.ndarray) -> np.ndarray:
         return row * (row + column * self.limits.block_size)

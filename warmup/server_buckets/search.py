@@ -18,9 +18,8 @@ ROW_SHIFTS = (-1, 1, -2, 2)
 
 @dataclass
 class Grid:
-    """Each array is `[rows, columns]`; `demand` and `price` have one such layer for each term of the cost."""
+    """Each array is `[rows, columns]`; `price` has one such layer for each term of the cost."""
 
-    demand: np.ndarray  # the weight of the steps in a cell
     price: np.ndarray  # what a unit of weight pays for landing on a cell
     needed: np.ndarray  # cells that hold a possible step, which must land somewhere
     allowed: np.ndarray  # cells that may be buckets
@@ -29,12 +28,13 @@ class Grid:
 
 
 class Search:
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: Grid, demand: np.ndarray) -> None:
+        """`demand` is shaped like the prices, and holds the weight of the steps in each cell."""
         self._grid = grid
         self._height, self._width = grid.needed.shape
         self._rows, self._columns = np.indices(grid.needed.shape)
         # Coverage is one more term, which only steps that land nowhere pay. They read an extra row of prices.
-        self._demand = np.concatenate([grid.demand, grid.needed[None]])
+        self._demand = np.concatenate([demand, grid.needed[None]])
         self._price = np.concatenate([grid.price, np.zeros_like(grid.price[:1])])
         nowhere = np.append(grid.price.max(axis=(1, 2)), UNCOVERED_COST)
         self._landing_price = np.column_stack([self._price.reshape(len(nowhere), -1), nowhere])

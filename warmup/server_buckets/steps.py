@@ -11,8 +11,8 @@ DECODE_STEPS, DECODE_DRAWS = 1 << 14, 1 << 20
 FULL_LOAD_SHARE = 0.5
 NEARBY_BATCHES = 4  # a decode's sequences come from a stretch of the trace that would fill so many batches
 
-TYPICAL_REQUESTS, TYPICAL_OUTPUT = 8192, 256
-SHORTEST_TYPICAL_PROMPT, LONGEST_SYSTEM_PROMPT = 512, 2048
+TYPICAL_REQUESTS, TYPICAL_CHUNKS, TYPICAL_OUTPUT = 4096, 1 << 17, 256
+SHORTEST_MEDIAN, LONGEST_SYSTEM_PROMPT = 128, 2048
 
 
 class Steps(NamedTuple):
@@ -24,29 +24,33 @@ class Steps(NamedTuple):
 
 def request_steps(prompts: np.ndarray, hits: np.ndarray, outputs: np.ndarray, limits: ServerLimits) -> Steps:
     """From each request's prompt tokens, the part of them found in the cache, and its output tokens."""
-    return Steps(_chunks(prompts, hits, limits), _decodes(prompts, outputs, limits))
+    return Steps(_chunks(prompts, hits, limits), _decodes(prompts, outputs, limits, limits.cache_blocks))
 
 
-def typical_traffic(limits: ServerLimits) -> list[Steps]:
-    """Several services, whose median prompts double from short chat up to a quarter of the model's length.
+def typical_traffic(limits: ServerLimits) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The prompt steps, and the decode steps, of a range of services.
 
-    Lengths are log-normal. Requests start afresh, follow a system prompt, or go on with a conversation, in equal parts.
+    Their prompts are log-normal, with medians that double up to a quarter of the model's length; one more has only
+    long prompts. Each comes without prefix hits, and with them: of a system prompt, or of a conversation so far.
     """
     rng = np.random.default_rng(0)
-    longest = limits.max_model_len / 4
-    shortest = min(SHORTEST_TYPICAL_PROMPT, longest / 2)
-    services = []
-    for median in np.geomspace(shortest, longest, round(np.log2(longest / shortest)) + 1):
-        lengths = np.ceil(rng.lognormal(np.log(median), 1.0, TYPICAL_REQUESTS)).astype(np.int64)
-        prompts = lengths[lengths < limits.max_model_len]
-        prompts = prompts[np.cumsum(prompts // limits.chunk_size + 1) <= MAX_PROMPT_STEPS // 8]
-        if not prompts.size:
-            continue
-        shared = np.choose(rng.integers(3, size=len(prompts)), [0, np.minimum(prompts, LONGEST_SYSTEM_PROMPT), prompts])
-        hits = (rng.random(len(prompts)) * shared).astype(np.int64) // limits.block_size * limits.block_size
-        outputs = np.minimum(TYPICAL_OUTPUT, limits.max_model_len - prompts + 1)
-        services.append(request_steps(prompts, hits, outputs, limits))
-    return services
+    length, block = limits.max_model_len, limits.block_size
+    shortest = min(SHORTEST_MEDIAN, length / 8)
+    medians = np.geomspace(shortest, length / 4, round(np.log2(length / 4 / shortest)) + 1)
+    draws = [rng.lognormal(np.log(median), 1.0, TYPICAL_REQUESTS) for median in medians]
+    draws.append(rng.uniform(length / 4, length, TYPICAL_REQUESTS))
+    prompt_steps, decode_steps = [], []
+    for lengths in draws:
+        prompts = lengths[lengths + 1 < length].astype(np.int64) + 1
+        prompts = prompts[np.cumsum(prompts // limits.chunk_size + 1) <= TYPICAL_CHUNKS]
+        shared = np.where(rng.random(len(prompts)) < 0.5, prompts, np.minimum(prompts, LONGEST_SYSTEM_PROMPT))
+        hits = (rng.random(len(prompts)) * shared).astype(np.int64) // block * block
+        prompt_steps += [_chunks(prompts, np.zeros_like(hits), limits), _chunks(prompts, hits, limits)]
+        # Shared prefixes let a batch of long prompts refer to more blocks than the cache has.
+        room = limits.decode_ceiling if lengths is draws[-1] else limits.cache_blocks
+        outputs = np.minimum(TYPICAL_OUTPUT, length - prompts + 1)
+        decode_steps.append(_decodes(prompts, outputs, limits, room, octaves=1))
+    return prompt_steps, decode_steps
 
 
 def _chunks(prompts: np.ndarray, hits: np.ndarray, limits: ServerLimits) -> np.ndarray:
@@ -62,20 +66,26 @@ def _chunks(prompts: np.ndarray, hits: np.ndarray, limits: ServerLimits) -> np.n
     return np.stack([np.minimum(prompts[request] - context, limits.chunk_size), context], axis=1)
 
 
-def _decodes(prompts: np.ndarray, outputs: np.ndarray, limits: ServerLimits) -> np.ndarray:
-    """A sample, since lengths do not tell the load: half the batches are as full as can be, the rest of any size."""
+def _decodes(
+    prompts: np.ndarray, outputs: np.ndarray, limits: ServerLimits, room: int, octaves: float = 0
+) -> np.ndarray:
+    """A sample, since lengths do not tell the load: half the batches are as full as can be, the rest of any size.
+
+    A large batch's blocks hardly vary, so `octaves` spreads them to fill the gaps between services.
+    """
     fed = np.maximum(outputs - 1, 0)  # the first output comes from the prompt's last chunk
     if not fed.any():
         return np.zeros((0, 2), dtype=np.int64)
     rng = np.random.default_rng(0)
     seqs = min(limits.max_num_seqs, int(np.count_nonzero(fed)))
-    count = min(DECODE_STEPS, DECODE_DRAWS // seqs, 8 * len(prompts) + 1024)
+    count = min(DECODE_STEPS, DECODE_DRAWS // seqs, len(prompts) + 2048)
     ends = np.cumsum(fed)
     stretch = min(int(NEARBY_BATCHES * seqs * fed[fed > 0].mean()), ends[-1])
     token = (rng.integers(ends[-1], size=(count, 1)) + rng.integers(stretch, size=(count, seqs))) % ends[-1]
     request = ends.searchsorted(token, side="right")
     lengths = prompts[request] + fed[request] - (ends[request] - token) + 1
-    blocks = np.cumsum(-(-lengths // limits.block_size), axis=1)
-    fullest = (blocks <= limits.cache_blocks).sum(axis=1)
+    lengths = np.ceil(lengths * 2 ** (octaves * rng.uniform(-0.5, 0.5, (count, 1)))).astype(np.int64)
+    blocks = np.cumsum(-(-np.minimum(lengths, limits.max_model_len) // limits.block_size), axis=1)
+    fullest = (blocks <= room).sum(axis=1)
     batch = np.where(rng.random(count) < FULL_LOAD_SHARE, fullest, rng.integers(1, fullest + 1))
     return np.stack([batch, blocks[np.arange(count), batch - 1]], axis=1)
