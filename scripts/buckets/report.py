@@ -47,7 +47,9 @@ def measure(served: BucketSet, limits: ServerLimits, traffic: Traffic) -> Figure
     batch, blocks = np.mean([padding.decode_padding(served.decode, each) for each in traffic.decode], axis=0)
     cold = coverage.cold_chunks(served.prompt, server.warmed(served, limits).prompt, limits)
     length = coverage.covered_length(cold, limits)
-    return Figures(len(served.prompt), tokens, pairs, length, len(served.decode), batch, blocks)
+    return Figures(
+        len(served.prompt), float(tokens), float(pairs), length, len(served.decode), float(batch), float(blocks)
+    )
 
 
 def compare(

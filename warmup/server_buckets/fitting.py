@@ -129,6 +129,7 @@ def _starts(
     if skeleton:
         for row, sizes in skeleton.items():
             grid.pinned[rows.searchsorted(row), columns.searchsorted(sizes)] = True
+        grid.allowed &= grid.pinned.cumsum(axis=1) > 0  # the bound starts from the smallest bucket
         return [grid.pinned]
     starts = [_start(grid, rows, min(round(factor * count**0.5), count)) for factor in START_ROWS]
     if not phase.whole_rows:

@@ -1,0 +1,1 @@
+"""Tests of the buckets for a Gaudi server."""
