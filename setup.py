@@ -14,4 +14,5 @@ setup(
     package_dir=FOLDERS,
     packages=[*FOLDERS, *(f"{name}.{child}" for name, folder in FOLDERS.items() for child in find_packages(folder))],
     package_data={"dsa_indexer": ["py.typed"]},
+    scripts=["scripts/start_gaudi_vllm_server.sh", "scripts/generate_warmup_cache.sh"],
 )

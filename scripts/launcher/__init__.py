@@ -1,0 +1,1 @@
+"""What start_gaudi_vllm_server.sh and generate_warmup_cache.sh run."""

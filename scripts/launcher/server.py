@@ -1,0 +1,86 @@
+"""Puts a server's launch together, and says what its compiled graphs depend on."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from dsa_indexer.config import BUDGET_VARIABLE
+from dsa_indexer.scripts.launcher import cards
+from dsa_indexer.scripts.launcher.arguments import server_command
+from dsa_indexer.scripts.launcher.buckets import add_buckets, bucket_facts
+from dsa_indexer.scripts.launcher.console import Console
+from dsa_indexer.scripts.launcher.installed import find_vllm
+from dsa_indexer.scripts.launcher.launch import Launch
+from dsa_indexer.scripts.launcher.model import Model, read_model
+from dsa_indexer.scripts.launcher.settings import Settings
+from dsa_indexer.scripts.launcher.variables import Variables, add_device_variables, add_server_variables, uses_cache
+from dsa_indexer.warmup.facts import software_versions
+
+CACHE_PART = "server"
+GRAPH_SETTINGS = (
+    "tensor_parallel",
+    "pipeline_parallel",
+    "data_parallel",
+    "block_size",
+    "num_blocks",
+    "memory_share",  # it sizes the KV cache, whose shape is part of a recipe
+    "max_model_len",
+    "step_tokens",
+    "max_num_seqs",
+    "max_prefill_seqs",
+    "speculative_tokens",
+)
+GRAPH_OPTIONS = (
+    "--dtype",
+    "--quantization",
+    "--kv-cache-dtype",
+    "--hf-overrides",
+    "--enforce-eager",
+    "--enable-expert-parallel",
+    "--enable-prefix-caching",
+    "--enable-lora",
+)
+GRAPH_VARIABLES = (
+    "PT_HPU_LAZY_MODE",
+    "QUANT_CONFIG",
+    "VLLM_CONTIGUOUS_PA",
+    "VLLM_FP32_SOFTMAX",
+    "VLLM_GRAPH_RESERVED_MEM",
+    BUDGET_VARIABLE,
+)
+
+
+class Server(NamedTuple):
+    launch: Launch
+    facts: dict[str, Any] | None
+    """For the warmup cache's manifest, if the server uses the folder of `-c`."""
+
+
+def prepare_server(settings: Settings, environ: Mapping[str, str], console: Console) -> Server:
+    """Writes the bucket file, after everything has been checked."""
+    model = read_model(settings, console)
+    vllm = find_vllm(environ, console)
+    variables = Variables(environ, console)
+    add_device_variables(variables, settings)
+    add_server_variables(variables, settings, model, console)
+    binding = cards.select_modules(variables, settings.modules, settings.cards, console)
+    command = server_command(settings, model, vllm, console)
+    add_buckets(variables, settings, vllm.is_fork, console)
+    facts = _facts(settings, model, variables) if uses_cache(variables, settings) else None
+    if settings.cache_dir and facts and not console.dry_run:
+        settings.cache_dir.mkdir(parents=True, exist_ok=True)
+    return Server(Launch(variables, binding + command), facts)
+
+
+def _facts(settings: Settings, model: Model, variables: Variables) -> dict[str, Any]:
+    environ = variables.merged
+    options = {name: [option.words for option in settings.extra.spellings(name)] for name in GRAPH_OPTIONS}
+    return {
+        "model": model.identity,
+        "dtype": "bfloat16" if settings.dtype == "float16" else settings.dtype,
+        **{name: getattr(settings, name) for name in GRAPH_SETTINGS},
+        "options": {name: words for name, words in options.items() if words},
+        "variables": {name: environ[name] for name in GRAPH_VARIABLES if name in environ},
+        "buckets": bucket_facts(environ),
+        "chip": cards.chip_name(environ),
+        "software": software_versions(),
+    }
