@@ -27,6 +27,7 @@ SMALL = {
     "small cache": (ServerLimits(64, 16, 30, 8, num_blocks=8), {}),
     "several prefills": (ServerLimits(90, 50, 8, 4, max_prefill_seqs=5), {}),
     "speculation": (ServerLimits(97, 33, 6, 8, speculative_tokens=3), {}),
+    "drafts cross the last block": (ServerLimits(49, 39, 9, 16, speculative_tokens=1), {}),
     "speculation and prefills": (ServerLimits(80, 41, 4, 4, max_prefill_seqs=3, speculative_tokens=1), {}),
     "contiguous": (ServerLimits(48, 16, 6, 4, num_blocks=50, contiguous_pa=True), {}),
     "one bucket": (ServerLimits(96, 32, 6, 4), {"max_prompt_buckets": 1, "max_decode_buckets": 1}),

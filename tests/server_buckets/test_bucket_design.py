@@ -46,7 +46,9 @@ def test_real_traces(name, exp_padding, most_pairs, long_limits, long_buckets):
     exp = figures(strategy_buckets(long_limits, "exp"), long_limits, steps)
     unfitted = figures(long_buckets, long_limits, steps)
     fitted = figures(design_buckets(long_limits, steps=steps), long_limits, steps)
-    print(f"\n{name}\nexp       {exp}\nno trace  {unfitted}\nfitted    {fitted}")
+    pad = figures(strategy_buckets(long_limits, "pad"), long_limits, steps)
+    for label, row in {"exp": exp, "pad": pad, "no trace": unfitted, "fitted": fitted}.items():
+        print(f"\n{name}, {label}:", {field: round(value, 3) for field, value in vars(row).items()}, end="")
     assert (exp.padded_tokens, exp.padded_pairs) == pytest.approx(exp_padding, abs=5e-4)
     assert_beats(unfitted, exp)
     assert_beats(fitted, exp)
@@ -131,7 +133,7 @@ def test_the_padding_bound_holds_for_every_step():
 
 def test_a_bound_finer_than_the_sizes_is_reported():
     notes = design_buckets(ServerLimits(1024, 512, 2), max_padding=0.1).notes
-    assert notes[-1] == "The padding bound of 0.1 cannot hold for every step: the worst pads 0.19."  # 129 of 160
+    assert notes[-1] == "The padding bound of 0.1 cannot hold for every step: the worst pads 0.194."  # 129 of 160
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,7 @@ def _notes(buckets: BucketSet, limits: ServerLimits, max_padding: float | None) 
     if limits.speculative_tokens > 1:
         notes.append(f"A decode whose longest draft is neither 0 nor {limits.speculative_tokens} tokens may compile.")
     if max_padding is not None and (worst := coverage.worst_padding(served, limits)) > max_padding + 1e-9:
-        notes.append(f"The padding bound of {max_padding:g} cannot hold for every step: the worst pads {worst:.2f}.")
+        notes.append(f"The padding bound of {max_padding:g} cannot hold for every step: the worst pads {worst:.3f}.")
     return notes
 
 

@@ -113,11 +113,13 @@ def _grid(phase: Phase, rows: np.ndarray, columns: np.ndarray) -> Grid:
     least_columns = np.append(phase.first_column, columns[:-1] + 1)
     spans = np.array(list(map(phase.columns_of, [1, *(rows[:-1] + 1)], rows)))
     widest = np.array([[phase.columns_of(1, size)[1]] for size in rows])
+    allowed = (column >= [[phase.least_column(size)] for size in rows]) & (least_columns <= widest)
+    capped = column >= [[phase.cap(size)] for size in rows]
     return Grid(
         price=np.stack([row, phase.price(row, column)]).astype(float),
         needed=(column >= spans[:, :1]) & (least_columns <= spans[:, 1:]),
-        allowed=(column >= [[phase.least_column(size)] for size in rows]) & (least_columns <= widest),
-        capped=column >= [[phase.cap(size)] for size in rows],
+        allowed=allowed & ~(capped & (column < widest) & phase.shares_rows),
+        capped=capped,
         pinned=np.zeros(row.shape, dtype=bool),
     )
 

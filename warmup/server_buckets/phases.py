@@ -19,7 +19,7 @@ QUERY_STEP = 128
 SHORT_CHUNK, SHORT_CHUNK_STEP = 2048, 64
 FINEST_QUERY_STEP = 32  # that of vllm-gaudi's own fallback
 SMALLEST_BOUNDED_BLOCKS = 32
-TOKEN_IMPORTANCE = 0.5
+TOKEN_IMPORTANCE, BATCH_IMPORTANCE = 0.5, 1.25
 BREAK_EVEN_KEYS = 8192  # roughly where a token's attention costs as much as the rest of the model
 
 
@@ -40,6 +40,8 @@ class Phase(ABC):
     last_column: int
     whole_rows = False
     """Whether each row must reach the last column."""
+    shares_rows = False
+    """Whether the server adds to rows. Then the one bucket past the cap must be the widest, which both would choose."""
 
     def __init__(self, limits: ServerLimits) -> None:
         self.limits = limits
@@ -54,6 +56,10 @@ class Phase(ABC):
     @abstractmethod
     def weights(self, steps: np.ndarray) -> np.ndarray:
         """`[2, steps]`, such that each cost would sum to 1 without padding."""
+
+    @abstractmethod
+    def importance(self, steps: np.ndarray) -> tuple[float, float]:
+        """How much each cost matters to a service with these steps."""
 
     @abstractmethod
     def price(self, row: np.ndarray, column: np.ndarray) -> np.ndarray:
@@ -75,10 +81,6 @@ class Phase(ABC):
 
     @abstractmethod
     def bounded_columns(self, row: int, last: int, max_padding: float) -> list[int]: ...
-
-    def importance(self, steps: np.ndarray) -> tuple[float, float]:
-        """How much each cost matters to a service with these steps."""
-        return 1, 1
 
     def least_column(self, row: int) -> int:
         """The server drops buckets below this."""
@@ -155,6 +157,7 @@ class Decodes(Phase):
         self.first_column, self.last_column = 1, limits.decode_ceiling
         # The runner then looks up the batch by the count of blocks, and the blocks by their highest id.
         self.whole_rows = limits.contiguous_pa
+        self.shares_rows = limits.speculative_tokens > 0
 
     def bucket(self, row: int, column: int) -> Bucket:
         return row, 1, min(column, self.columns_of(row, row)[1])
@@ -165,6 +168,9 @@ class Decodes(Phase):
     def weights(self, steps: np.ndarray) -> np.ndarray:
         # Each step counts by its own share of padding, or a lightly loaded server would count for nothing.
         return 1 / (steps.T * len(steps))
+
+    def importance(self, steps: np.ndarray) -> tuple[float, float]:
+        return BATCH_IMPORTANCE, 1
 
     def price(self, row: np.ndarray, column: np.ndarray) -> np.ndarray:
         return column if self.whole_rows else np.minimum(column, row * self.limits.sequence_blocks)

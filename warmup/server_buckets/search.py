@@ -80,7 +80,7 @@ class Search:
     def _shift_rows(self, chosen: np.ndarray) -> np.ndarray:
         """Moves whole rows, which no move of a single bucket can begin."""
         cost = self.cost(chosen)
-        for row in np.flatnonzero(chosen.any(axis=1) & ~self._grid.pinned.any(axis=1)):
+        for row in np.flatnonzero(chosen.any(axis=1) & ~self._grid.pinned.any(axis=1)).tolist():
             for shift in ROW_SHIFTS:
                 while 0 <= row + shift < self._height and self._may_hold(chosen, row + shift, chosen[row]):
                     trial = chosen.copy()

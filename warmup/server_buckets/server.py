@@ -79,6 +79,11 @@ def warmed(served: BucketSet, limits: ServerLimits) -> BucketSet:
     # Prompts that have context are never batched.
     prompts = [(1 if blocks else batch, query, blocks) for batch, query, blocks in prompts]
     decodes = [(batch, 1, min(blocks, dummy_blocks_cap(limits, batch))) for batch, _, blocks in served.decode]
+    if limits.contiguous_pa:  # the batch is looked up first, by the two blocks that each dummy sequence has
+        batches = np.array([batch for batch, _, _ in decodes], dtype=np.int64)
+        most = max((blocks for _, _, blocks in served.decode), default=0)
+        padded = look_up(served.decode, batches, 1, np.minimum(2 * batches, most))[:, 0].tolist()
+        decodes = [(batch, 1, dummy[2]) for batch, dummy in zip(padded, decodes, strict=True) if batch != MISS]
     return BucketSet(_reached(served.prompt, prompts), _reached(served.decode, decodes))
 
 

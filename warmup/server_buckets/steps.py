@@ -8,7 +8,7 @@ from dsa_indexer.warmup.server_buckets.limits import ServerLimits
 
 MAX_PROMPT_STEPS = 1 << 20
 DECODE_STEPS, DECODE_DRAWS = 1 << 14, 1 << 20
-FULL_LOAD_SHARE = 0.5
+FULL_LOAD_SHARE = 0.25
 NEARBY_BATCHES = 4  # a decode's sequences come from a stretch of the trace that would fill so many batches
 
 TYPICAL_REQUESTS, TYPICAL_CHUNKS, TYPICAL_OUTPUT = 4096, 1 << 17, 256
@@ -69,7 +69,7 @@ def _chunks(prompts: np.ndarray, hits: np.ndarray, limits: ServerLimits) -> np.n
 def _decodes(
     prompts: np.ndarray, outputs: np.ndarray, limits: ServerLimits, room: int, octaves: float = 0
 ) -> np.ndarray:
-    """A sample, since lengths do not tell the load: half the batches are as full as can be, the rest of any size.
+    """A sample, since lengths do not tell the load: a quarter of the batches are full, the rest of any size.
 
     A large batch's blocks hardly vary, so `octaves` spreads them to fill the gaps between services.
     """
