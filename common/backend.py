@@ -20,6 +20,7 @@ class Scratch:
         self._device = device
         self._buffers: list[torch.Tensor] = []  # outgrown ones stay, since captured graphs may address them
         self._wanted = 0
+        self.placeholder: torch.Tensor | None = None  # keeps room for a back end that uses the framework's allocator
 
     @property
     def held(self) -> int:
@@ -40,7 +41,7 @@ class WarmupStep(NamedTuple):
     tokens: int
     schedule: Schedule
     every_dtype: bool  # whether the inputs' dtypes change what it compiles
-    strided: bool = False  # whether the weights should be, so that no input is passed on as it is
+    strided: bool = False  # whether q should be, so that it is never passed on as it is
 
 
 class Backend(ABC):

@@ -55,10 +55,10 @@ def wrap(
     blocks = checks.integer("the number of blocks in keys", tensors[0].shape[0], 1, _most_blocks(config))
     if scales is not None:
         checks.tensor("scales", scales, None, (torch.float32,), device)
-        if scales.shape not in ((blocks, config.page_keys), (blocks * config.page_keys,)):
-            scales = scales.squeeze(-1)
-        tensors += (_paged("scales", scales.unsqueeze(-1), config.page_keys, 1).squeeze(-1),)
-        checks.same_length("scales", tensors[1].shape[0], "keys, in blocks", blocks)
+        paged, flat = (blocks, config.page_keys), (blocks * config.page_keys,)
+        if scales.shape not in (paged, flat, (*paged, 1), (*flat, 1)):
+            raise ValueError(f"scales must have shape {list(paged)} or {list(flat)}, got {list(scales.shape)}")
+        tensors += (_paged("scales", scales.view(*paged, 1), config.page_keys, 1).squeeze(-1),)
     if pad_block is not None:
         pad_block = checks.integer("pad_block", pad_block, 0, blocks - 1)
     return Cache(tensors, blocks - (pad_block == blocks - 1), pad_block, *split_views(config, tensors))

@@ -60,7 +60,8 @@ def plan_from_lengths(
     # The clamps keep every access in bounds when unchecked values break their promises.
     starts = query_start_loc.int().clamp(0, num_tokens)
     token = iota(num_tokens, starts)
-    request = torch.searchsorted(starts[1:], token, right=True, out_int32=True).clamp(max=requests - 1)
+    # Not `starts[1:]`: Inductor in PyTorch 2.11 mishandles a sliced sequence.
+    request = (torch.searchsorted(starts, token, right=True, out_int32=True) - 1).clamp(0, requests - 1)
     real = token < starts[requests:]
     seen_tokens = (take(seq_lens.int() - starts[1:], request) + token + 1).clamp(0, max_seq_len)
     seen_tokens = torch.where(real, seen_tokens, 0)
@@ -73,6 +74,7 @@ def plan_from_lengths(
         owner=owner,
         kind="device",
         min_tokens=num_tokens,
+        max_query_len=max_query_len,
         max_keys=max_keys,
         rows=Rows(torch.where(real, request, -1), visible_keys(config, seen_tokens), slots, decoding.int()),
         block_table=table,
@@ -122,6 +124,7 @@ def plan_from_block_list(
         owner=owner,
         kind="blocks",
         min_tokens=requests,
+        max_query_len=1,
         max_keys=max_keys,
         rows=Rows(torch.where(seen_tokens > 0, request, -1), visible, slots, torch.ones_like(request)),
         block_table=table,

@@ -39,6 +39,7 @@ def plan_from_host(
         owner=owner,
         kind="host",
         min_tokens=tokens,
+        max_query_len=int(step.query_lens.max(initial=0)),
         max_keys=longest // config.compress_ratio,
         rows=Rows(request_ids, visible_keys(config, seen_tokens), slots, decoding),
         block_table=table,

@@ -176,7 +176,7 @@ class Indexer:
         stride = page_keys if block_stride is None else checks.integer("block_stride", block_stride, page_keys, widest)
         out = self._result(out, *indices.shape)
         if self._validate:
-            validation.check_indices(self.config, plan, _first(rows, indices))
+            validation.check_indices(plan, _first(rows, indices))
         with _inference():
             if rows and indices.shape[1]:
                 self._backend.to_slots(plan, _first(rows, indices), stride, _first(rows, out))
@@ -226,7 +226,10 @@ class Indexer:
             raise ValueError(f"out must be at least [{rows}, {columns}], got {list(out.shape)}")
         if out.shape != (rows, columns):
             out = out[:rows, :columns]
-        if (rows > 1 and out.stride(0) == 0) or (columns > 1 and out.stride(1) == 0):
+        down, across = out.stride()
+        by_rows = (across > 0 or columns == 1) and (down > (columns - 1) * across or rows == 1)
+        by_columns = down > 0 and across > (rows - 1) * down
+        if out.numel() and not (by_rows or by_columns):
             raise ValueError(f"out must not overlap itself, got strides {out.stride()}")
         return out
 

@@ -64,6 +64,7 @@ class Plan:
     owner: str
     kind: str  # "host", "device" or "blocks"
     min_tokens: int  # rows that k, q and weights must have
+    max_query_len: int
     max_keys: int
     rows: Rows
     block_table: torch.Tensor  # contiguous, and the plan's own
@@ -96,11 +97,10 @@ def refresh(old: Plan, new: Plan) -> Plan:
     """Copies `new` into the memory of `old`, which captured graphs go on reading."""
     if not isinstance(old, Plan):
         raise TypeError(f"out must be a Plan, got {type(old).__name__}")
-    if _bounds(old) != _bounds(new) or old.owner != new.owner or old.schedule.launches != new.schedule.launches:
-        raise ValueError(
-            f"out must come from this indexer, with the same bounds and max_query_len: {_bounds(new)}, "
-            f"got {_bounds(old)}"
-        )
+    if old.owner != new.owner:
+        raise ValueError(f"out must come from {new.owner}, got a plan from {old.owner}")
+    if _bounds(old) != _bounds(new):
+        raise ValueError(f"out must have the same bounds, {_bounds(new)}, got {_bounds(old)}")
     for target, source in zip(_tensors(old), _tensors(new), strict=True):
         target.copy_(source)
     return old
@@ -110,6 +110,7 @@ def _bounds(plan: Plan) -> dict[str, Any]:
     return {
         "kind": plan.kind,
         "tokens": plan.padded_tokens,
+        "max_query_len": plan.max_query_len,
         "keys": plan.max_keys,
         "block_table": tuple(plan.block_table.shape),
     }

@@ -47,8 +47,10 @@ def read_highest(config: IndexerConfig, plan: Plan) -> HighestUsed:
     return HighestUsed(block, int(_read(plan.slots).max(initial=-1)))
 
 
-def check_indices(config: IndexerConfig, plan: Plan, indices: torch.Tensor) -> None:
-    checks.within("indices.flatten()", _read(indices).ravel(), -1, int(plan.table_blocks) * config.page_keys - 1)
+def check_indices(plan: Plan, indices: torch.Tensor) -> None:
+    positions, visible = _read(indices), _read(plan.visible)[: len(indices)]
+    for row in np.flatnonzero(((positions < -1) | (positions >= visible[:, None])).any(1))[:1]:
+        checks.within(f"indices[{row}]", positions[row], -1, visible[row] - 1)
 
 
 def _read(tensor: torch.Tensor) -> np.ndarray:

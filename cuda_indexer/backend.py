@@ -43,7 +43,7 @@ class CudaBackend(Backend):
         shapes = [(window, window) for window in sorted(self._pipeline.selector.distinct_windows(widest))]
         if longest > self.config.topk:
             shapes.append((max(self.config.topk, WINDOW_ALIGNMENT) + 1, WINDOW_ALIGNMENT))
-        return [WarmupStep(2, Schedule((Launch(0, 1, *shape, 0, 1, 0, 1),)), True, strided=True) for shape in shapes]
+        return [WarmupStep(1, Schedule((Launch(0, 1, *shape, 0, 1, 0, 1),)), True, strided=True) for shape in shapes]
 
     def warmup_graphs(self, token_totals: list[int]) -> int:
         launches = [step.schedule.launches[0] for step in self.warmup_steps(token_totals)]

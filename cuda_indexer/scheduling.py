@@ -59,7 +59,7 @@ class Scheduler:
 
     def row_bytes(self, keys: int, window: int) -> RowBytes:
         return RowBytes(
-            scores=4 * round_up(window, 64),
+            scores=4 * round_up(max(window, 1), 64),
             segments=4 * self._selector.segment_words(window),
             lists=4 * self._selector.list_words(keys, window),
             q=self._q_bytes,

@@ -27,8 +27,6 @@ class HpuBackend(Backend):
 
     def __init__(self, config: IndexerConfig, device: torch.device, scratch: Scratch, compile: bool | None) -> None:
         super().__init__(config, device, scratch)
-        # Temporaries come from the framework's allocator, so indexers share them anyway; this only holds their place.
-        self._placeholder: torch.Tensor | None = None
         self._on_gaudi = gaudi.drives(device)
         fp8 = config.cache_dtype == "fp8"
         if self._on_gaudi and fp8:
@@ -106,8 +104,10 @@ class HpuBackend(Backend):
         super().synchronize()
 
     def reserve(self) -> None:
-        if self._placeholder is None:
-            self._placeholder = torch.zeros(budget_bytes(self.config), dtype=torch.int8, device=self.device)
+        size = budget_bytes(self.config)
+        if self.scratch.placeholder is None or self.scratch.placeholder.numel() < size:
+            self.scratch.placeholder = None  # freed before the larger one is taken
+            self.scratch.placeholder = torch.zeros(size, dtype=torch.int8, device=self.device)
             self._runner.flush()
 
     def adopt(self, cache: Cache) -> None:
@@ -118,7 +118,7 @@ class HpuBackend(Backend):
                 + ("vLLM's uint8 layout" if packed else f"strides {[tensor.stride() for tensor in cache.tensors]}")
             )
         if not torch.compiler.is_compiling():
-            self._placeholder = None  # the caches have been sized
+            self.scratch.placeholder = None  # the caches have been sized
 
     def store(self, plan: Plan, k: torch.Tensor, cache: Cache) -> None:
         runner, rows = self._runner_for(plan), k.shape[0]
@@ -129,7 +129,7 @@ class HpuBackend(Backend):
         targets = [pages.flatten(0, 1) for pages in (cache.keys, cache.scales) if pages is not None]
         values = tuple(new[:rows] for new in values)
         # Index -1 is undefined on Gaudi, so a token that is not stored needs somewhere harmless to write.
-        if cache.pad_block is not None:
+        if cache.pad_block == cache.num_blocks:  # beyond those that a table may name
             slots = torch.where(stored, slots, cache.pad_block * self.config.page_keys)
         else:
             # It repeats a stored token's write or, failing one, rewrites slot 0 with its own contents.

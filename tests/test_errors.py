@@ -68,7 +68,8 @@ ALWAYS = {
     "query_start_loc must have shape [2], got [3]": lambda s: s.device_plan((0, 1, 3)),
     "max_seq_len must be between 1 and 16, got 17": lambda s: s.device_plan(max_seq_len=17),
     "block_table must be at least [1, 3] for max_seq_len=9": lambda s: s.device_plan(max_seq_len=9),
-    "out must come from this indexer, with the same bounds": lambda s: s.device_plan(num_tokens=4, out=s.device_plan()),
+    "'max_query_len': 2, ": lambda s: s.device_plan(max_query_len=2, out=s.device_plan()),
+    "out must have the same bounds": lambda s: s.device_plan(num_tokens=4, out=s.device_plan()),
     "block_groups must have shape [2], got [1]": lambda s: s.block_plan(groups=(0,)),
     "k must have shape [tokens, 8], got [3, 9]": lambda s: s.store(k=torch.ones(3, 9)),
     "k must have at least the plan's 3 rows, got 2": lambda s: s.store(k=torch.ones(2, 8)),
@@ -82,11 +83,12 @@ ALWAYS = {
     "weights must have shape [3, 2], got [4, 2]": lambda s: s.select(weights=torch.ones(4, 2)),
     "out must be at least [3, 4], got [3, 3]": lambda s: s.select(out=s.out[:, :3]),
     "out must not overlap itself": lambda s: s.select(out=s.out[:1].expand(3, 4)),
+    "got strides (1, 1)": lambda s: s.select(out=s.out.as_strided((3, 4), (1, 1))),
     "block_stride must be between 4 and": lambda s: s.indexer.to_slots(s.good, s.out, block_stride=3),
     "got 2147483647": lambda s: s.indexer.to_slots(s.good, s.out, block_stride=2**31 - 1),
     "num_blocks must be between 1 and": lambda s: s.indexer.new_cache(0),
     "scales must be given with FP8 keys": lambda s: s.indexer.wrap_cache(s.cache.keys),
-    "scales must be as long as keys": lambda s: s.indexer.wrap_cache(s.cache.keys, torch.ones(2, 4)),
+    "scales must have shape [5, 4] or [20], got [2, 4]": lambda s: s.indexer.wrap_cache(s.cache.keys, torch.ones(2, 4)),
     "pad_block must be between 0 and 4, got 5": lambda s: s.indexer.wrap_cache(*s.cache.tensors, pad_block=5),
     "keys must have shape [blocks, 4, 8]": lambda s: s.indexer.wrap_cache(
         torch.ones(2, 5, 8).to(FP8), torch.ones(2, 5)
@@ -113,7 +115,7 @@ ON_REQUEST = {
     "block_groups[1] must be between -1 and 2, got 3": lambda s: s.block_plan(groups=(0, 3)),
     "block_usage[0] must be between 0 and 4, got 5": lambda s: s.block_plan(usage=(5, 1)),
     "unfinished blocks": lambda s: s.block_plan(usage=(2, 2)),
-    "must be between -1 and 7, got 8": lambda s: s.indexer.to_slots(s.good, s.out + 1),
+    "indices[0][0] must be between -1 and 3, got 7": lambda s: s.indexer.to_slots(s.good, s.out),
 }
 
 

@@ -48,3 +48,9 @@ def test_indexers_share_one_scratch(where):
     for indexer in (first, second):
         Scene(indexer, [200]).fill().check_step("host", [2])
         assert peak_scratch(indexer, indexer.reserve) == 4 << 20
+
+
+def test_hpu_indexers_share_one_reservation():
+    first = Indexer(IndexerConfig(max_scratch_mb=8), "cpu")
+    second = Indexer(IndexerConfig(max_scratch_mb=16, compress_ratio=4), "cpu", share_scratch_with=first)
+    assert peak_scratch(first, lambda: (first.reserve(), second.reserve(), first.reserve())) == 16 << 20

@@ -114,7 +114,10 @@ def test_planning_256_requests_takes_under_half_a_millisecond(step, where):
     longest = 131072 if indexer.device.type == "cuda" else 32768
     seq_lens = np.random.default_rng(0).integers(5000, longest, 256).tolist()
     table = torch.arange(256 * 1024, dtype=torch.int32, device=indexer.device).view(256, 1024)
-    best, deadline = 1.0, time.monotonic() + 60  # a busy machine gets several tries
+    best, deadline = (
+        1.0,
+        time.monotonic() + (5 if indexer.device.type == "cuda" else 60),
+    )  # a busy machine gets several tries
     while best >= 0.5e-3 and time.monotonic() < deadline:
         best = min(timeit.repeat(lambda: indexer.plan(STEPS_OF_256[step], seq_lens, table), number=1, repeat=200))
     print(f"{step}: {best * 1e6:.0f} us")

@@ -68,6 +68,15 @@ def test_every_kind_of_plan_stores_its_own_keys(where):
 
 
 @pytest.mark.parametrize("where", backends.ALL)
+def test_padding_spares_a_pad_block_that_a_table_names(where):
+    indexer = Indexer(IndexerConfig(num_heads=4, head_dim=32, topk=4, block_size=16), **where)
+    cache = indexer.wrap_cache(*indexer.new_cache(2).tensors, pad_block=0)
+    k = torch.arange(1.0, 5, device=indexer.device)[:, None].repeat(1, 32)
+    indexer.store(indexer.plan([3], [3], torch.zeros((1, 1), dtype=torch.int32), num_tokens=4), k, cache)
+    assert (cache.keys[0, :4, 0].float() * cache.scales[0, :4]).tolist() == [1, 2, 3, 0]
+
+
+@pytest.mark.parametrize("where", backends.ALL)
 def test_warmup_and_empty_steps_change_nothing(where):
     config = IndexerConfig(
         num_heads=4, head_dim=32, topk=4, max_model_len=256, max_num_batched_tokens=4, max_num_seqs=2

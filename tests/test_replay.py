@@ -108,7 +108,8 @@ def test_warmup_comes_first_and_later_compilations_are_counted(monkeypatch):
     monkeypatch.setattr(Indexer, "select", lambda *arguments: events.append("select") or select(*arguments))
     monkeypatch.setattr(HpuBackend, "compilations", lambda _: len(events))
     indexer = Indexer(IndexerConfig(num_heads=2, head_dim=16, topk=8, max_model_len=64), "cpu")
-    totals = engine.Replay(indexer, [Request(20, 3)], pages=1, seed=0).run(compiles_on_cpu=True)
+    monkeypatch.setattr(indexer._backend, "compiles", True)
+    totals = engine.Replay(indexer, [Request(20, 3)], pages=1, seed=0).run()
     assert events[0] == "warm_up"
     assert totals.compilations_after_warmup == totals.steps == 3
 

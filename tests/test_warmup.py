@@ -19,7 +19,7 @@ from dsa_indexer.scripts.scene import Scene
 from dsa_indexer.scripts.traces import read_trace
 from dsa_indexer.warmup import server_buckets, warm_up
 from dsa_indexer.warmup.server_buckets import BucketSet
-from dsa_indexer.warmup.totals import token_totals
+from dsa_indexer.warmup.totals import totals_to_warm
 
 MOONCAKE = Path(__file__).parents[2] / "shared" / "data" / "traces" / "mooncake_conversation.jsonl"
 
@@ -111,9 +111,9 @@ def test_a_servers_buckets_in_each_form(tmp_path, monkeypatch):
     monkeypatch.setattr(server_buckets, "installed_manager_buckets", lambda limits: BucketSet.from_tuples(tuples))
     config = steps.small_config(num_speculative_tokens=1)
     for form in (tuples, tmp_path / "buckets.txt", str(tmp_path / "buckets.txt"), "installed", iter([48, 3, 6, 24, 3])):
-        assert token_totals(config, form) == [3, 6, 24, 48]
+        assert totals_to_warm(config, form) == [3, 6, 24, 48]
     with pytest.raises(ValueError, match="a bucket's tokens must be between 1 and"):
-        token_totals(config, [(65536, 65536, 0)])
+        totals_to_warm(config, [(65536, 65536, 0)])
 
 
 def test_a_small_cache_with_shared_pages_is_enough():

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from dsa_indexer import Cache, Indexer
 from dsa_indexer.backend import WarmupStep
 from dsa_indexer.checks import FLOATS, FP8
-from dsa_indexer.warmup.totals import ServerBuckets, token_totals
+from dsa_indexer.warmup.totals import ServerBuckets, totals_to_warm
 
 
 def warm_up(indexer: Indexer, cache: Cache, buckets: ServerBuckets = None, *, progress: bool = True) -> None:
@@ -24,7 +24,7 @@ def warm_up(indexer: Indexer, cache: Cache, buckets: ServerBuckets = None, *, pr
     """
     if not isinstance(indexer, Indexer):
         raise TypeError(f"indexer must be an Indexer, got {type(indexer).__name__}")
-    totals = token_totals(indexer.config, buckets)
+    totals = totals_to_warm(indexer.config, buckets)
     steps, graphs = indexer._backend.warmup_steps(totals), indexer._backend.warmup_graphs(totals)
     if progress and graphs:
         print(f"dsa-indexer: warming {graphs} graphs on {indexer.device}", file=sys.stderr, flush=True)
@@ -46,9 +46,7 @@ def _run(indexer: Indexer, cache: Cache, step: WarmupStep) -> None:
     for dtype in dtypes:
         indexer.store(plan, zeros(dtype, config.head_dim), cache)
     for q_dtype, weight_dtype in itertools.product((*dtypes, FP8) if step.every_dtype else dtypes, dtypes):
-        q = zeros(q_dtype, config.num_heads, config.head_dim)
-        weights = (
-            zeros(weight_dtype, config.num_heads, 2)[..., 0] if step.strided else zeros(weight_dtype, config.num_heads)
-        )
-        indices = indexer.select(plan, q, weights, cache)
+        shape = config.num_heads, config.head_dim
+        q = zeros(q_dtype, *shape, 2)[..., 1] if step.strided else zeros(q_dtype, *shape)
+        indices = indexer.select(plan, q, zeros(weight_dtype, config.num_heads), cache)
     indexer.to_slots(plan, indices)

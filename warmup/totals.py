@@ -13,7 +13,7 @@ ServerBuckets = Iterable[Any] | BucketSet | str | os.PathLike[str] | None
 INSTALLED = "installed"
 
 
-def token_totals(config: IndexerConfig, buckets: ServerBuckets) -> list[int]:
+def totals_to_warm(config: IndexerConfig, buckets: ServerBuckets) -> list[int]:
     if buckets is None:
         return []
     if isinstance(buckets, str) and buckets == INSTALLED:

@@ -13,8 +13,7 @@ from dsa_indexer.scripts.replay.scheduler import Chunk, Step
 from dsa_indexer.scripts.traces import HASH_BLOCK_TOKENS, Request
 
 KEY_POOL_ROWS = 1 << 12  # a key is the sum of a row from each of two pools, so there are 2**24 different ones
-QUERY_OFFSETS = 32
-QUERY_ALIGNMENT = 16  # rows; kernels are specialised on their pointers' alignment
+QUERY_OFFSETS = 512
 
 
 class Inputs(NamedTuple):
@@ -33,7 +32,7 @@ class Activations:
         self._key_pools = torch.randn((2, KEY_POOL_ROWS, config.head_dim), generator=generator).bfloat16()
 
         most_tokens = min(config.max_num_batched_tokens, sum(request.length for request in requests))
-        rows = indexer._backend.padded_tokens(most_tokens) + QUERY_OFFSETS * QUERY_ALIGNMENT
+        rows = indexer._backend.padded_tokens(most_tokens) + QUERY_OFFSETS
         # Gaudi would compile each new slice of a pool, so there the pools stay on the host.
         home = self._device if self._device.type == "cuda" else torch.device("cpu")
         self._q = torch.randn((rows, config.num_heads, config.head_dim), generator=generator).bfloat16().to(home)
@@ -45,7 +44,7 @@ class Activations:
         codes = [self._chunk_codes(chunk, chunk.start) for chunk in step.chunks]
         padding = np.arange(rows - sum(map(len, codes)))
         k = self._keys(np.concatenate((*codes, padding)))
-        first = self._rng.randrange(QUERY_OFFSETS) * QUERY_ALIGNMENT
+        first = self._rng.randrange(QUERY_OFFSETS)
         q, weights = self._q[first : first + rows], self._weights[first : first + rows]
         return Inputs(k.to(self._device), q.to(self._device), weights.to(self._device))
 

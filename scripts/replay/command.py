@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     requests, portion = _requests(args, config, sizing)
     indexer = options.make_indexer(args, config)
     pages = workload.cache_pages(config, sizing, requests)
-    totals = Replay(indexer, requests, pages, args.seed).run(compiles_on_cpu=bool(args.compile))
+    totals = Replay(indexer, requests, pages, args.seed).run()
     report = Report(indexer, args.model, args.trace, args.seed, portion, totals)
     print(report.as_json() if args.json else report.as_text())
     return 0

@@ -64,11 +64,11 @@ class Replay:
         self._totals = Totals(cache_pages=pages)
         self._heaviest: dict[str, tuple[tuple[int, int], Step]] = {}
 
-    def run(self, compiles_on_cpu: bool = False) -> Totals:
+    def run(self) -> Totals:
         """Raises `Mismatch` at the first sampled row that is wrong."""
         totals = self._totals
         # Where nothing compiles, warming would only spend minutes of a CPU on the widest shapes.
-        if self._indexer.device.type != "cpu" or compiles_on_cpu:
+        if self._indexer.device.type != "cpu" or self._indexer._backend.compiles:
             _, totals.warmup_seconds = self._timed(lambda: warm_up(self._indexer, self._cache))
         all_tokens = sum(request.fed_tokens for request in self._requests)
         with tqdm(total=all_tokens, desc="Replaying", unit="token", unit_scale=True, leave=False, disable=None) as bar:

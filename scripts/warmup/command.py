@@ -14,7 +14,7 @@ from dsa_indexer.scripts.sizes import size
 from dsa_indexer.warmup import warm_up
 from dsa_indexer.warmup.cache_dir import INDUCTOR_VARIABLE, DamagedManifest, WarmupCache, cache_environment
 from dsa_indexer.warmup.facts import indexer_facts
-from dsa_indexer.warmup.totals import token_totals
+from dsa_indexer.warmup.totals import totals_to_warm
 
 PART = "indexer"
 CONFIG_FLAGS = {
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
             f"--cache-dir must have no space, quote or backslash for Inductor, got {str(folder.directory)!r}"
         )
     num_blocks = checks.integer("--num-blocks", args.num_blocks, 1)
-    totals = token_totals(indexer.config, args.buckets)
+    totals = totals_to_warm(indexer.config, args.buckets)
     facts = indexer_facts(indexer, num_blocks, totals)
     if args.verify:
         return _verify(folder, facts, args.json)

@@ -69,7 +69,7 @@ def compile_geometries():
 
 
 def serve_after_warmup():
-    indexer = Indexer(IndexerConfig(num_heads=16, topk=4096, max_model_len=1 << 20), "cpu", "cuda")
+    indexer = Indexer(IndexerConfig(num_heads=1, topk=4096, max_model_len=1 << 20), "cpu", "cuda")
     cache = indexer.new_cache(1)
     warm_up(indexer, cache)
     warmed = jit.compilations()
@@ -77,6 +77,7 @@ def serve_after_warmup():
     for rows, context, offset in itertools.product(sizes, (0, *sizes, 40000, 1000000), (0, 1)):
         for dtype in (torch.bfloat16, torch.float8_e4m3fn):
             run_step(indexer, cache, [rows, 1], [context + rows, 16], dtype, offset)
+    run_step(indexer, cache, [2], [0])  # rows that see no key
     return {"announced": indexer._backend.warmup_graphs([]), "warmed": warmed, "served": jit.compilations()}
 
 

@@ -1,4 +1,4 @@
-"""Every kernel and path, briefly, for compute-sanitizer: no CUDA graphs, so that each tensor can be its own allocation."""
+"""Every kernel and path, for compute-sanitizer. With no CUDA graph here, each tensor can be its own allocation."""
 
 import backends
 import pytest

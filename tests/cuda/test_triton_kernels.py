@@ -108,7 +108,7 @@ def test_a_row_depends_on_nothing_but_its_request(heads, where):
             torch.randn(100, heads, *more, generator=random)[-sum(query_lens) :].cuda() for more in ((128,), ())
         )
         inputs = scene.plan(kind, query_lens), q, weights, scene.cache
-        return [method(*inputs)[-min(own_rows, 20) :] for method in (indexer.select, indexer.scores)]
+        return [method(*inputs)[-min(own_rows, 20) :, :length] for method in (indexer.select, indexer.scores)]
 
     variations = [
         {"budget": 0.2},
