@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dsa_indexer.warmup.files import write_whole
+from dsa_indexer.warmup.files import replace_file
 
 FORMAT, FORMAT_VERSION = "dsa-indexer warmup manifest", 1
 OWN_PREFIX = "dsa-indexer."
@@ -154,7 +154,7 @@ class WarmupCache:
 
     def _write(self, part: str, entries: list[Entry]) -> None:
         manifest = {"format": FORMAT, "version": FORMAT_VERSION, "entries": entries}
-        write_whole(self.manifest_path(part), json.dumps(manifest, indent=1) + "\n")
+        replace_file(self.manifest_path(part), f"{json.dumps(manifest, indent=1)}\n".encode())
 
 
 def _is_entry(entry: Any) -> bool:

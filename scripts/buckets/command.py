@@ -10,8 +10,8 @@ from dsa_indexer.scripts.buckets import plot, trace_steps
 from dsa_indexer.scripts.buckets.report import Report, Traffic, compare
 from dsa_indexer.scripts.sizes import size
 from dsa_indexer.scripts.traces import read_trace
+from dsa_indexer.warmup.files import replace_file
 from dsa_indexer.warmup.server_buckets import ServerLimits, Steps, design_buckets, write_bucket_file
-from dsa_indexer.warmup.server_buckets.bucket_file import replace_file
 from dsa_indexer.warmup.server_buckets.ranges import switch
 from dsa_indexer.warmup.server_buckets.steps import typical_traffic
 

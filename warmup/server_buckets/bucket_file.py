@@ -6,11 +6,11 @@ import itertools
 import math
 import os
 import re
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 from dsa_indexer.checks import INT32_MAX
+from dsa_indexer.warmup.files import replace_file
 from dsa_indexer.warmup.server_buckets.bucket_set import BucketSet
 
 FORMAT_VERSION = 1
@@ -40,26 +40,6 @@ def write_bucket_file(path: str | os.PathLike[str], buckets: BucketSet) -> None:
     lines += ["", "# decode: (batch, 1, blocks of the whole batch)", *map(str, checked.decode)]
     # ASCII, because the server reads the file in its locale's encoding.
     replace_file(path, "".join(f"{line}\n" for line in lines).encode("ascii", errors="backslashreplace"))
-
-
-def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
-    """Readers see the old contents or the new, whatever goes wrong."""
-    named = Path(path).expanduser()
-    if named.exists() and not named.is_file():
-        raise ValueError(f"cannot write {os.fspath(path)!r}: it is a folder or a device, not a file")
-    target = named.resolve()  # a link keeps pointing at the file
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        try:
-            with draft.open("xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from None
 
 
 def read_bucket_file(path: str | os.PathLike[str]) -> BucketSet:
