@@ -29,6 +29,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--speculative-tokens", type=int, default=0, metavar="N", help="draft tokens in each decode (default: 0)"
     )
+    parser.add_argument(
+        "--whole-drafts", action="store_true", help="cover only empty and full drafts, for less memory in warmup"
+    )
     add_size("--max-prompt-buckets", "default: as many as the exp strategy has")
     add_size("--max-decode-buckets", "default: as many as the exp strategy has")
     parser.add_argument("--trace", metavar="FILE", help="fit these requests: Mooncake JSON lines or Azure CSV")
@@ -53,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
         args.num_blocks,
         args.speculative_tokens,
         contiguous_pa=switch(os.environ, "VLLM_CONTIGUOUS_PA", False),
+        partial_drafts=not args.whole_drafts,
     )
     picture = f"{args.output}.png" if args.plot is True else args.plot
     _check_paths({"--trace": args.trace, "--output": args.output, "--plot": picture})

@@ -101,7 +101,8 @@ class Report:
         drawn = [f"Drew {self.plot}."] if self.plot else []
         path = shlex.quote(str(Path(self.output).expanduser().absolute()))
         use = f"Start the server with VLLM_BUCKETING_FROM_FILE={path}"
-        return "\n".join([*table, "", self._measured_on(), *self.notes, *drawn, use])
+        undrafted = ["Decode padding is that of steps without drafts."] if self.limits.speculative_tokens else []
+        return "\n".join([*table, "", self._measured_on(), *undrafted, *self.notes, *drawn, use])
 
     def _measured_on(self) -> str:
         if self.traffic.requests is None:

@@ -27,7 +27,15 @@ BUCKET_FILE_VARIABLE = "VLLM_BUCKETING_FROM_FILE"
 PREFILL_BATCH, CONTIGUOUS = "VLLM_PROMPT_BS_BUCKET_MAX", "VLLM_CONTIGUOUS_PA"
 BUCKET_VARIABLE = re.compile(r"VLLM_(\w+_BUCKET_\w+|BUCKETING_(STRATEGY|FROM_FILE)|EXPONENTIAL_BUCKETING)")
 PREFIX_CACHING = "--enable-prefix-caching"
-FLAG_NAMES = {"chunk_size": "-k", "max_model_len": "-x", "max_num_seqs": "-b", "max_prefill_seqs": "-p"}
+FLAG_NAMES = {
+    "chunk_size": "-k",
+    "max_model_len": "-x",
+    "max_num_seqs": "-b",
+    "max_prefill_seqs": "-p",
+    "num_blocks": "--num-gpu-blocks-override in -e",
+    "block_size": "--block-size",
+    "speculative_tokens": "num_speculative_tokens in -e",
+}
 
 
 def add_buckets(variables: Variables, settings: Settings, for_fork: bool, console: Console) -> None:
@@ -83,16 +91,17 @@ def _check_own_file(path: Path, console: Console) -> None:
     for number, line in enumerate(path.read_text(encoding="utf-8", errors="replace").split("\n"), 1):
         if (text := line.strip()) and not text.startswith("#") and not _is_plain_tuple(text):
             raise ValueError(
-                f"{path}, line {number}: vllm-gaudi reads only (batch, query, blocks), with commas, "
-                f"in UTF-8 without a byte-order mark; got {line[:80]!r}"
+                f"{path}, line {number}: vllm-gaudi reads only (batch, query, blocks), with commas inside "
+                f"and none after, in UTF-8 without a byte-order mark; got {line[:80]!r}"
             )
 
 
 def _is_plain_tuple(text: str) -> bool:
     try:
-        return isinstance(ast.literal_eval(re.sub(r"range\([^)]*\)", "[]", text)), tuple)
+        value = ast.literal_eval(re.sub(r"range\(\s*-?\d+\s*(,\s*-?\d+\s*){1,2}\)", "[]", text))
     except (SyntaxError, ValueError):
         return False
+    return isinstance(value, tuple) and len(value) == 3  # a comma after the bracket makes a tuple of one
 
 
 def _add_file(variables: Variables, settings: Settings, console: Console) -> None:
@@ -177,6 +186,7 @@ def _limits(settings: Settings) -> ServerLimits:
             max_prefill_seqs=settings.max_prefill_seqs,
             num_blocks=settings.num_blocks,
             speculative_tokens=settings.speculative_tokens,
+            partial_drafts=settings.partial_drafts,
         )
     except ValueError as error:
         raise ValueError(re.sub(r"\w+", lambda word: FLAG_NAMES.get(word[0], word[0]), str(error))) from None

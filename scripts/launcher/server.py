@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from dsa_indexer.config import BUDGET_VARIABLE
 from dsa_indexer.scripts.launcher import cards
 from dsa_indexer.scripts.launcher.arguments import server_command
-from dsa_indexer.scripts.launcher.buckets import add_buckets, bucket_facts
+from dsa_indexer.scripts.launcher.buckets import BUCKET_VARIABLE, add_buckets, bucket_facts
 from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.installed import find_vllm
 from dsa_indexer.scripts.launcher.launch import Launch
@@ -65,10 +65,18 @@ def prepare_server(settings: Settings, environ: Mapping[str, str], console: Cons
     binding = cards.select_modules(variables, settings.modules, settings.cards, console)
     command = server_command(settings, model, vllm, console)
     add_buckets(variables, settings, vllm.is_fork, console)
+    _report_empty(variables, console)
     facts = _facts(settings, model, variables) if uses_cache(variables, settings) else None
     if settings.cache_dir and facts and not console.dry_run:
         settings.cache_dir.mkdir(parents=True, exist_ok=True)
     return Server(Launch(variables, binding + command), facts)
+
+
+def _report_empty(variables: Variables, console: Console) -> None:
+    """An empty QUANT_CONFIG turns quantization on, and an empty bucket size is a parse error."""
+    for name, value in sorted(variables.merged.items()):
+        if not value and (name == "QUANT_CONFIG" or BUCKET_VARIABLE.fullmatch(name)):
+            console.warn(f"{name} is empty, which the server may take for a value; unset it")
 
 
 def _facts(settings: Settings, model: Model, variables: Variables) -> dict[str, Any]:

@@ -23,6 +23,8 @@ DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 30001
 SHORT_CHUNK, LONG_CHUNK = 2048, 8192
 MAX_SEQS = INTEGER_LIMITS["max_num_seqs"][1]
 CHUNKING, TOKEN_BUDGET = "--enable-chunked-prefill", "--max-num-batched-tokens"
+SPECULATION = "--speculative-config"
+LOOKUP_DRAFTERS = ("ngram", "[ngram]")  # they draft what they find; a model drafts every token
 
 T = TypeVar("T")
 
@@ -51,6 +53,7 @@ class Settings:
     max_mixed_seqs: int
     capture_tokens: int
     speculative_tokens: int
+    partial_drafts: bool
     max_padding: float
     max_buckets: int | None
     trace: Path | None
@@ -140,6 +143,7 @@ def read_settings(flags: Mapping[str, list[str]], environ: Mapping[str, str], co
         max_mixed_seqs=mixed,
         capture_tokens=sources.count("g", MAX_STEP_TOKENS, "--max-seq-len-to-capture") or 8192,
         speculative_tokens=_speculative_tokens(sources),
+        partial_drafts=any(_speculation(sources.extra, key) in LOOKUP_DRAFTERS for key in ("method", "model")),
         max_padding=_share("-l", sources.flags.get("l", "0.25"), MAX_PADDING),
         max_buckets=sources.count("B", MAX_BUCKETS),
         trace=sources.path("T"),
@@ -218,20 +222,23 @@ def _dtype(flags: Mapping[str, str], environ: Mapping[str, str], console: Consol
 
 
 def _speculative_tokens(sources: _Sources) -> int:
-    option, key = "--speculative-config", "num_speculative_tokens"
+    key = "num_speculative_tokens"
     high = INTEGER_LIMITS[key][1]
-    parts = sources.extra.find(option)
-    if not parts:
+    if not sources.extra.find(SPECULATION):
         return sources.extra_count("--num-speculative-tokens", high) or 0
-    try:
-        config: Any = json.loads(sources.extra.value(option) or "{}")
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"{option} in -e must be JSON: {error}") from None
-    dotted = [value for part in parts if part.key == key for value in part.values]
-    tokens = dotted[-1] if dotted else config.get(key) if isinstance(config, dict) else None
-    if tokens is None:
-        raise ValueError(f"{option} in -e must give {key}, since the decode buckets depend on it")
+    if (tokens := _speculation(sources.extra, key)) is None:
+        raise ValueError(f"{SPECULATION} in -e must give {key}, since the decode buckets depend on it")
     return _count(f"{key} in -e", str(tokens), high)
+
+
+def _speculation(extra: ExtraArgs, key: str) -> Any:
+    """One field of the speculative config, given as JSON or after a dot."""
+    try:
+        config = json.loads(extra.value(SPECULATION) or "{}")
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"{SPECULATION} in -e must be JSON: {error}") from None
+    dotted = [value for part in extra.find(SPECULATION) if part.key == key for value in part.values]
+    return dotted[-1] if dotted else config.get(key) if isinstance(config, dict) else None
 
 
 def _count(name: str, text: str, high: int) -> int:

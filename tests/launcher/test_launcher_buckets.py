@@ -82,9 +82,33 @@ def test_speculation_reaches_the_design(machine, extra):
     assert "For speculation" in machine.dry_run("-e", extra).err
 
 
+@pytest.mark.parametrize(
+    ("extra", "covered"),
+    [
+        ('-sc {"method": "ngram", "num_speculative_tokens": 2}', True),
+        ("-sc.method ngram -sc.num_speculative_tokens 2", True),
+        ('-sc {"method": "mtp", "num_speculative_tokens": 2}', False),
+    ],
+)
+def test_partial_drafts_are_covered_for_a_drafter_that_makes_them(machine, extra, covered):
+    result = machine.dry_run("-e", extra)
+    assert (max(buckets_of(result).decode)[0], "may compile" in result.err) == ((4, False) if covered else (2, True))
+
+
 def test_the_caches_size_reaches_the_design(machine):
     decode = buckets_of(machine.dry_run("-b", 8, "-e", "--num-gpu-blocks-override 4")).decode
     assert max(blocks for _, _, blocks in decode) == 12
+
+
+def test_a_cache_too_small_is_named_as_it_was_given(machine):
+    assert "--num-gpu-blocks-override in -e must be at least 4" in machine.refusal(
+        "-D", "-e", "--num-gpu-blocks-override 3"
+    )
+
+
+@pytest.mark.parametrize("name", ["QUANT_CONFIG", "VLLM_PROMPT_BS_BUCKET_MAX"])
+def test_an_empty_variable_that_the_server_would_misread_is_reported(machine, name):
+    assert f"warning: {name} is empty" in machine.dry_run(**{name: ""}).err
 
 
 def test_the_file_is_not_left_to_contiguous_attention(machine):
@@ -118,6 +142,8 @@ def test_the_users_variables_suppress_the_file(machine, variable):
         ("# mine\r\n(1, [128, 256], range(0, 4))\r\n\r\n(2, 1, 8)  # all\r\n", None),
         ("\ufeff(1, 128, 0)\n(2, 1, 8)", "line 1: vllm-gaudi reads only"),
         ("(1, 128, 0)\n(2; 1; 8)", "line 2: vllm-gaudi reads only"),
+        ("(1, 128, 0),\n(2, 1, 8),", "line 1: vllm-gaudi reads only"),
+        ("(1, 128, 0)\n(2, 1, range(2, 8,))", "line 2: vllm-gaudi reads only"),
         ("(1, 128, 0)\n(2, 1)", "line 2"),
         ("(1, 128, 0)", "1 prompt and 0 decode"),
     ],

@@ -203,10 +203,11 @@ def every_chunk(limits):
     )
 
 
-def every_decode(limits):
+def every_decode(limits, partial_drafts=False):
     """Batch, blocks, tokens a sequence, and under contiguous paged attention the highest block id."""
     each = ceil_div(limits.max_model_len, limits.block_size)
-    for batch, tokens in itertools.product(range(1, limits.max_num_seqs + 1), {1, 1 + limits.speculative_tokens}):
+    lengths = range(1, 2 + limits.speculative_tokens) if partial_drafts else {1, 1 + limits.speculative_tokens}
+    for batch, tokens in itertools.product(range(1, limits.max_num_seqs + 1), lengths):
         if limits.contiguous_pa:
             for blocks in range(batch, min(batch * each, limits.cache_blocks) + 1, 3):
                 yield from ((batch, blocks, tokens, highest) for highest in range(blocks - 1, limits.cache_blocks))

@@ -66,6 +66,43 @@ def test_every_step_is_warm_within_small_limits(name, runner_type, tmp_path):
     check_small(runner_type, *SMALL[name], tmp_path)
 
 
+PARTIAL_DRAFTS = {
+    "two": (ServerLimits(96, 64, 9, 8, speculative_tokens=2), {}),
+    "three": (ServerLimits(97, 128, 10, 8, speculative_tokens=3), {}),
+    "five": (ServerLimits(64, 512, 13, 8, speculative_tokens=5), {}),
+    "small cache": (ServerLimits(96, 128, 8, 8, num_blocks=14, speculative_tokens=3), {}),
+    "contiguous": (ServerLimits(48, 64, 5, 4, num_blocks=40, speculative_tokens=3, contiguous_pa=True), {}),
+    "few buckets": (ServerLimits(96, 128, 10, 8, speculative_tokens=3), {"max_decode_buckets": 9}),
+    "bounded padding": (ServerLimits(96, 128, 10, 8, speculative_tokens=3), {"max_padding": 0.4}),
+    "ceiling at warmup's cap": (ServerLimits(26, 93, 12, 8, num_blocks=6, speculative_tokens=2), {"max_padding": 0.26}),
+    "fitted": (ServerLimits(96, 128, 10, 8, speculative_tokens=3), {"steps": ONE_SHORT_REQUEST}),
+}
+
+
+@pytest.mark.parametrize("runner_type", RUNNERS)
+@pytest.mark.parametrize("name", PARTIAL_DRAFTS)
+def test_drafts_of_every_length_are_warm(name, runner_type, tmp_path):
+    limits, options = PARTIAL_DRAFTS[name]
+    buckets = design_buckets(limits, **options)
+    runner, _, decodes = start(runner_type, buckets, limits, tmp_path)
+    steps = every_decode(limits, partial_drafts=True)
+    assert [step for step in steps if runner.decode_shape(*step) not in decodes] == []
+    assert max(runner.decode)[0] <= limits.chunk_size
+    assert not any("may compile" in note for note in buckets.notes)
+    if "max_padding" not in options:
+        assert len(runner.decode) <= options.get("max_decode_buckets", len(strategy_buckets(limits, "exp").decode))
+
+
+@pytest.mark.parametrize(
+    ("chunk", "partial", "ending"),
+    [(71, True, "may compile; covering it takes a chunk size of 72."), (72, False, "may compile.")],
+)
+def test_partial_drafts_that_are_left_cold_are_reported(chunk, partial, ending):
+    buckets = design_buckets(ServerLimits(96, chunk, 6, 8, speculative_tokens=3, partial_drafts=partial))
+    assert max(buckets.decode)[0] == 6
+    assert buckets.notes[-1].endswith(ending)
+
+
 def random_case(seed):
     rng = random.Random(seed)
     length, chunk, seqs, block = rng.randint(8, 120), rng.randint(8, 60), rng.randint(1, 9), rng.choice([4, 8, 16])

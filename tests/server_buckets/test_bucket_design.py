@@ -110,6 +110,16 @@ def test_caps_count_the_buckets_that_speculation_adds():
     assert 15 <= len(served.decode) <= 23
 
 
+def test_long_prompts_that_fill_the_cache_pad_fewer_blocks_than_under_exp():
+    limits = ServerLimits(32768, 2048, 128, num_blocks=4000)
+    lengths = np.random.default_rng(0).integers(16384, 32000, 1000)
+    steps = steps_of([Request(int(length), 200) for length in lengths], limits).decode
+    ours, exp = (
+        decode_padding(each.decode, steps) for each in (design_buckets(limits, 1), strategy_buckets(limits, "exp"))
+    )
+    assert ours.attention < exp.attention
+
+
 def test_the_decode_ceiling_follows_the_cache():
     for num_blocks, ceiling in [(None, 256), (40, 120), (100, 256)]:
         buckets = design_buckets(ServerLimits(4096, 256, 8, num_blocks=num_blocks), 4, 4)

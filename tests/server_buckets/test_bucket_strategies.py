@@ -133,6 +133,13 @@ def test_the_old_fork_leaves_later_chunks_cold():
     assert "Chunks of 513 to 1024 tokens are cold even at the start of a prompt." in short.notes
 
 
+@pytest.mark.parametrize("chunk", [1024, 8192])
+def test_without_prefix_caching_the_old_fork_warms_only_first_chunks(chunk):
+    linear = {"VLLM_EXPONENTIAL_BUCKETING": "false"}
+    (note,) = old_fork_buckets(ServerLimits(8192, chunk, 8), linear, prefix_caching=False).notes
+    assert "only a prompt's first chunk" in note
+
+
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [

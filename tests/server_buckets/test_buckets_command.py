@@ -47,6 +47,13 @@ def test_a_trace_without_decodes(capsys, tmp_path):
     assert json.loads(capsys.readouterr().out)["strategies"]["ours"]["decode_buckets"] > 1
 
 
+@pytest.mark.parametrize(("flags", "largest"), [([], 8), (["--whole-drafts"], 4)])
+def test_partial_drafts_are_covered_unless_declined(flags, largest, capsys):
+    assert buckets("--speculative-tokens", "2", *flags) == 0
+    assert max(read_bucket_file("out.txt").decode)[0] == largest
+    assert "steps without drafts" in capsys.readouterr().out
+
+
 def test_plot(tmp_path):
     pytest.importorskip("matplotlib")
     assert buckets("--trace", "trace.csv", "--plot") == 0

@@ -6,7 +6,7 @@ from numbers import Real
 import numpy as np
 
 from dsa_indexer import checks
-from dsa_indexer.warmup.server_buckets import coverage, fitting, server
+from dsa_indexer.warmup.server_buckets import coverage, drafts, fitting, server
 from dsa_indexer.warmup.server_buckets.bucket_set import Bucket, BucketSet
 from dsa_indexer.warmup.server_buckets.fitting import Skeleton
 from dsa_indexer.warmup.server_buckets.limits import SHARED_BLOCK_FACTOR, ServerLimits
@@ -18,6 +18,7 @@ MAX_BUCKETS = 2048  # of each kind
 MAX_PADDING = 0.5
 BATCHED_SHARE = 0.25  # of the prompt buckets, for batches of several prompts
 BATCHED_PADDINGS = (0.15, 0.25, 0.35, 0.5, 0.75)  # the finest that fits that share is taken
+FIXED_ROWS_SHARE = 0.15  # of the decode buckets, for the batch sizes that partial drafts need
 
 
 def design_buckets(
@@ -46,8 +47,8 @@ def design_buckets(
         raise ValueError(f"max_padding must be a number from 0 to {MAX_PADDING}, got {max_padding!r}")
     prompt_trace, decode_trace = (None, None) if steps is None else _checked_steps(steps, limits)
 
-    prompts, decodes = Prompts(limits), Decodes(limits)
     rival = strategy_buckets(limits, "exp")
+    prompts, decodes = Prompts(limits), _decodes(limits, max_decode_buckets or len(rival.decode))
     prompt_skeleton, decode_skeleton = _skeleton(prompts, max_padding), _skeleton(decodes, max_padding)
     singles = len(_listed(prompts, prompt_skeleton))
     fewest = singles + len(_batched(prompts, max_padding))
@@ -69,7 +70,7 @@ def design_buckets(
         prompt_skeleton,
     )
     decode = _fit_decodes(decodes, decode_count, typical_decodes, decode_trace, rival.decode, decode_skeleton)
-    buckets = BucketSet(prompt + batched, decode)
+    buckets = BucketSet(prompt + batched, drafts.with_products(decode, limits))
     buckets.notes = _notes(buckets, limits, max_padding)
     return buckets
 
@@ -90,13 +91,21 @@ def _checked_steps(steps: Steps, limits: ServerLimits) -> list[np.ndarray | None
     return [array.astype(np.int64) if array.size else None for array in arrays]
 
 
+def _decodes(limits: ServerLimits, count: int) -> Decodes:
+    """Where partial drafts fix too many batch sizes for `count`, a larger first one thins them."""
+    decodes = Decodes(limits)
+    while len(decodes.fixed_rows) > 1 and _decodes_served(_listed(decodes, None), limits) > FIXED_ROWS_SHARE * count:
+        decodes = Decodes(limits, min(2 * decodes.fixed_rows[0], decodes.last_row))
+    return decodes
+
+
 def _skeleton(phase: Phase, max_padding: float | None) -> Skeleton | None:
     return None if max_padding is None else fitting.bounded_skeleton(phase, max_padding, MAX_BUCKETS)
 
 
 def _listed(phase: Phase, skeleton: Skeleton | None) -> list[Bucket]:
-    """The skeleton's buckets, or else one that covers everything."""
-    skeleton = skeleton or {phase.last_row: [phase.last_column]}
+    """The skeleton's buckets, or else the fewest that cover everything."""
+    skeleton = skeleton or {row: [phase.last_column] for row in phase.fixed_rows or [phase.last_row]}
     return [phase.bucket(row, column) for row, columns in skeleton.items() for column in columns]
 
 
@@ -126,7 +135,7 @@ def _batched(prompts: Prompts, max_padding: float | None) -> list[Bucket]:
 
 
 def _decodes_served(buckets: list[Bucket], limits: ServerLimits) -> int:
-    return len(server.as_served(BucketSet([], buckets), limits).decode)
+    return len(server.as_served(BucketSet([], drafts.with_products(buckets, limits)), limits).decode)
 
 
 def _fit_decodes(
@@ -163,11 +172,21 @@ def _notes(buckets: BucketSet, limits: ServerLimits, max_padding: float | None) 
     if limits.max_prefill_seqs > 1:
         notes.append(f"The server batches prompts only under VLLM_PROMPT_BS_BUCKET_MAX={limits.max_prefill_seqs}.")
     if limits.speculative_tokens:
-        notes.append(f"For speculation the server extends the decode buckets to {len(served.decode)}.")
-    if limits.speculative_tokens > 1:
-        notes.append(f"A decode whose longest draft is neither 0 nor {limits.speculative_tokens} tokens may compile.")
+        notes += _speculation_notes(served.decode, limits)
     if max_padding is not None and (worst := coverage.worst_padding(served, limits)) > max_padding + 1e-9:
         notes.append(f"The padding bound of {max_padding:g} cannot hold for every step: the worst pads {worst:.3f}.")
+    return notes
+
+
+def _speculation_notes(served: Sequence[Bucket], limits: ServerLimits) -> list[str]:
+    most, tokens = max(blocks for _, _, blocks in served), limits.speculative_tokens
+    largest = "" if limits.contiguous_pa else f", of up to {most} blocks"
+    notes = [f"For speculation the server extends the decode buckets to {len(served)}{largest}."]
+    if drafts.covered_factors(limits):
+        notes.append(f"Drafts of any length are covered, so warmup's largest decode is up to {tokens} times as large.")
+    elif tokens > 1:
+        remedy = f"; covering it takes a chunk size of {drafts.largest_batch(limits)}" if limits.partial_drafts else ""
+        notes.append(f"A decode whose longest draft is neither 0 nor {tokens} tokens may compile{remedy}.")
     return notes
 
 

@@ -83,7 +83,7 @@ def _candidates(phase: Phase, trace: np.ndarray | None, skeleton: Skeleton | Non
     if skeleton:  # a new row could take steps from a closer bucket, and break the bound
         return np.array(list(skeleton)), np.unique(np.concatenate([columns, *skeleton.values()]))
     rows = phase.distinct_rows(sorted({min(multiple * step, phase.last_row) for multiple in multiples}))
-    return np.array(rows), np.unique(columns)
+    return np.array(phase.fixed_rows or rows), np.unique(columns)
 
 
 def _thinned(last: int, most: int) -> list[int]:
@@ -132,6 +132,9 @@ def _starts(
         for row, sizes in skeleton.items():
             grid.pinned[rows.searchsorted(row), columns.searchsorted(sizes)] = True
         grid.allowed &= grid.pinned.cumsum(axis=1) > 0  # the bound starts from the smallest bucket
+        return [grid.pinned]
+    if phase.fixed_rows:
+        grid.pinned[np.arange(len(rows)), columns.searchsorted([phase.columns_of(row, row)[1] for row in rows])] = True
         return [grid.pinned]
     starts = [_start(grid, rows, min(round(factor * count**0.5), count)) for factor in START_ROWS]
     if not phase.whole_rows:

@@ -22,6 +22,7 @@ class ServerLimits:
     """`chunk_size` is vLLM's `max_num_batched_tokens`, and `num_blocks` the size of its KV cache, if known.
 
     Under `contiguous_pa` (`VLLM_CONTIGUOUS_PA`) a decode's blocks are its highest block id plus one, not their count.
+    `partial_drafts` says whether a decode's longest draft may be shorter than `speculative_tokens`, yet not empty.
     """
 
     max_model_len: int
@@ -32,11 +33,13 @@ class ServerLimits:
     num_blocks: int | None = None
     speculative_tokens: int = 0
     contiguous_pa: bool = False
+    partial_drafts: bool = True
 
     def __post_init__(self) -> None:
         for name, (low, high) in INTEGER_LIMITS.items():
             object.__setattr__(self, name, checks.integer(name, getattr(self, name), low, high))
         checks.choice("contiguous_pa", self.contiguous_pa, (False, True))
+        checks.choice("partial_drafts", self.partial_drafts, (False, True))
         if self.num_blocks is not None:
             object.__setattr__(self, "num_blocks", checks.integer("num_blocks", self.num_blocks, 1))
             if self.num_blocks < self.sequence_blocks:

@@ -31,6 +31,8 @@ def old_fork_buckets(limits: ServerLimits, environ: Mapping[str, str], prefix_ca
 def _describe(cold: Sequence[ColdChunks], limits: ServerLimits) -> list[str]:
     if not cold:
         return [f"The fork's buckets warm every chunk up to {limits.max_model_len} tokens."]
+    if cold == [ColdChunks(1, min(limits.max_query, limits.max_model_len - 1), 1)]:
+        return ["The fork's buckets warm only a prompt's first chunk: any after cached tokens compile on first use."]
     notes = [f"The fork's buckets warm every chunk only up to position {covered_length(cold, limits)}."]
     notes += [
         f"Chunks of {region.shortest} to {region.longest} tokens are cold even at the start of a prompt."

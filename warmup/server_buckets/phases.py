@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dsa_indexer.intmath import ceil_div
-from dsa_indexer.warmup.server_buckets import padding, server
+from dsa_indexer.warmup.server_buckets import drafts, padding, server
 from dsa_indexer.warmup.server_buckets.bucket_set import Bucket
 from dsa_indexer.warmup.server_buckets.limits import ServerLimits
 from dsa_indexer.warmup.server_buckets.padding import Padding
@@ -42,6 +42,8 @@ class Phase(ABC):
     """Whether each row must reach the last column."""
     shares_rows = False
     """Whether the server adds to rows. Then the one bucket past the cap must be the widest, which both would choose."""
+    fixed_rows: Sequence[int] = ()
+    """If any, the rows to use, each for all of its own steps."""
 
     def __init__(self, limits: ServerLimits) -> None:
         self.limits = limits
@@ -138,10 +140,10 @@ class Prompts(Phase):
 
     def distinct_rows(self, rows: Sequence[int]) -> list[int]:
         # A dummy prompt is shorter than its bucket by the drafts, and must not fit the bucket below.
-        drafts = self.limits.speculative_tokens
+        lookahead = self.limits.speculative_tokens
         kept = [rows[-1]]
         for row in reversed(rows[:-1]):
-            if drafts < row < kept[-1] - drafts:
+            if lookahead < row < kept[-1] - lookahead:
                 kept.append(row)
         return kept[::-1]
 
@@ -151,16 +153,22 @@ class Decodes(Phase):
 
     name = "decode"
 
-    def __init__(self, limits: ServerLimits) -> None:
+    def __init__(self, limits: ServerLimits, first_row: int = 1) -> None:
+        """`first_row` is the least batch size where partial drafts fix them all."""
         super().__init__(limits)
         self.row_step, self.last_row = 1, limits.max_decode_batch
         self.first_column, self.last_column = 1, limits.decode_ceiling
         # The runner then looks up the batch by the count of blocks, and the blocks by their highest id.
         self.whole_rows = limits.contiguous_pa
         self.shares_rows = limits.speculative_tokens > 0
+        if drafts.covered_factors(limits):
+            self.fixed_rows = drafts.closed_rows([first_row, self.last_row], limits)
 
     def bucket(self, row: int, column: int) -> Bucket:
-        return row, 1, min(column, self.columns_of(row, row)[1])
+        column = min(column, self.columns_of(row, row)[1])
+        if self.shares_rows and not self.whole_rows and column >= self.cap(row):
+            column = row * self.limits.sequence_blocks
+        return row, 1, column
 
     def place(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return steps[:, 0], steps[:, 1]
@@ -187,7 +195,7 @@ class Decodes(Phase):
         return padding.decode_padding(buckets, steps)
 
     def bounded_rows(self, max_padding: float) -> list[int]:
-        return ladder(1, self.last_row, 1, max_padding)
+        return drafts.closed_rows(ladder(1, self.last_row, 1, max_padding), self.limits)
 
     def bounded_columns(self, row: int, last: int, max_padding: float) -> list[int]:
         return ladder(max(row, min(SMALLEST_BOUNDED_BLOCKS, self.limits.sequence_blocks)), last, 1, max_padding)

@@ -46,10 +46,10 @@ def typical_traffic(limits: ServerLimits) -> tuple[list[np.ndarray], list[np.nda
         shared = np.where(rng.random(len(prompts)) < 0.5, prompts, np.minimum(prompts, LONGEST_SYSTEM_PROMPT))
         hits = (rng.random(len(prompts)) * shared).astype(np.int64) // block * block
         prompt_steps += [_chunks(prompts, np.zeros_like(hits), limits), _chunks(prompts, hits, limits)]
-        # Shared prefixes let a batch of long prompts refer to more blocks than the cache has.
-        room = limits.decode_ceiling if lengths is draws[-1] else limits.cache_blocks
+        # Long prompts fill the cache in small batches, or share prefixes and refer to more blocks than it has.
+        rooms = sorted({limits.cache_blocks, limits.decode_ceiling}) if lengths is draws[-1] else [limits.cache_blocks]
         outputs = np.minimum(TYPICAL_OUTPUT, length - prompts + 1)
-        decode_steps.append(_decodes(prompts, outputs, limits, room, octaves=1))
+        decode_steps.append(np.concatenate([_decodes(prompts, outputs, limits, room, octaves=1) for room in rooms]))
     return prompt_steps, decode_steps
 
 
