@@ -11,7 +11,7 @@ from dsa_indexer.backend import Backend
 from dsa_indexer.config import MAX_STEP_TOKENS, decode_tokens, max_blocks
 from dsa_indexer.intmath import ceil_div
 from dsa_indexer.plan import BlockStep, DeviceStep, HighestUsed, Plan, Rows
-from dsa_indexer.rows import iota, key_slots, own_copy, take, visible_keys
+from dsa_indexer.rows import iota, key_slots, own_copy, running_count, take, visible_keys
 
 Arguments = ParamSpec("Arguments")
 
@@ -110,7 +110,7 @@ def plan_from_block_list(
     seen_tokens = torch.where(owned, usage[None, :], 0).sum(1, dtype=torch.int32).clamp(0, max_seq_len)
     # A request's full blocks count in list order and its unfinished one last, wherever that stands.
     full = owned & (usage >= config.block_size)[None, :]
-    full_so_far = full.int().cumsum(1, dtype=torch.int32)
+    full_so_far = running_count(full)
     column = iota(width, blocks)[None, :].expand(requests, width).contiguous()
     nth_full = torch.searchsorted(full_so_far, column, right=True, out_int32=True)
     unfinished = torch.where(owned & ~full & (usage > 0)[None, :], iota(listed, blocks)[None, :], 0).amax(1, True)

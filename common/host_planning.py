@@ -9,7 +9,7 @@ from dsa_indexer.checks import HostIntegers
 from dsa_indexer.config import MAX_STEP_TOKENS, IndexerConfig, decode_tokens
 from dsa_indexer.intmath import ceil_div
 from dsa_indexer.plan import HighestUsed, HostStep, Plan, Rows
-from dsa_indexer.rows import key_slots, visible_keys
+from dsa_indexer.rows import own_copy
 
 
 def plan_from_host(
@@ -31,29 +31,46 @@ def plan_from_host(
     longest = int(step.seq_lens.max(initial=0, where=step.query_lens > 0))
     blocks = ceil_div(longest, config.block_size)
     table, highest_block = _own_table(backend, step, block_table, blocks)
-    mapping, highest_slot = _own_mapping(backend, slot_mapping, tokens, padded)
+    mapping = _checked_mapping(backend, slot_mapping, tokens)
+    host_mapping = mapping if isinstance(mapping, np.ndarray) else None
 
-    request_ids, seen_tokens, decoding = (upload(row, backend.device) for row in _expand(config, step, tokens, padded))
-    slots = key_slots(config, table, request_ids, seen_tokens, mapping)
+    # All that the host can work out goes up in one copy: a launch costs as much as a pass over every token.
+    request_ids, seen_tokens, decoding = _expand(config, step, tokens, padded)
+    visible = seen_tokens // config.compress_ratio
+    slots = _slots(config, table, request_ids, seen_tokens, visible, host_mapping)
+    on_host = [table] if isinstance(table, np.ndarray) else []
+    arrays = [np.array([blocks], dtype=np.int32), request_ids, visible, decoding, *slots, *on_host]
+    table_blocks, *uploaded = upload_all(arrays, backend.device)
+    own_table = uploaded.pop() if isinstance(table, np.ndarray) else table
+    rows = Rows(uploaded[0], uploaded[1], _finish_slots(config, own_table, uploaded[3:], mapping), uploaded[2])
+    given_slots = host_mapping is not None and config.compress_ratio == 1
     return Plan(
         owner=owner,
         kind="host",
         min_tokens=tokens,
         max_query_len=int(step.query_lens.max(initial=0)),
         max_keys=longest // config.compress_ratio,
-        rows=Rows(request_ids, visible_keys(config, seen_tokens), slots, decoding),
-        block_table=table,
-        table_blocks=upload(np.array([blocks], dtype=np.int32), backend.device),
+        rows=rows,
+        block_table=own_table,
+        table_blocks=table_blocks,
         schedule=backend.schedule_host(step),
-        highest=HighestUsed(highest_block, highest_slot),
+        highest=HighestUsed(highest_block, int(slots[0].max(initial=-1)) if given_slots else -1),
     )
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    tensor = torch.from_numpy(array)
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()  # a copy from pageable memory may wait for the stream
-    return tensor.to(device, non_blocking=True)
+    return upload_all([array], device)[0]
+
+
+def upload_all(arrays: list[np.ndarray], device: torch.device) -> list[torch.Tensor]:
+    """int32 arrays. On Gaudi each is its own tensor, since a view's offset would become part of a graph."""
+    if device.type != "cuda":
+        return [torch.from_numpy(array).to(device, non_blocking=True) for array in arrays]
+    sizes = [array.size for array in arrays]
+    staged = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=True)  # a pageable copy may wait for the stream
+    np.concatenate(arrays, axis=None, out=staged.numpy())
+    parts = staged.to(device, non_blocking=True).split_with_sizes(sizes)
+    return [part if array.ndim == 1 else part.view(array.shape) for part, array in zip(parts, arrays, strict=True)]
 
 
 def checked_step(config: IndexerConfig, query_lens: HostIntegers, seq_lens: HostIntegers) -> HostStep:
@@ -111,35 +128,40 @@ def _expand(config: IndexerConfig, step: HostStep, tokens: int, padded: int) -> 
     return rows
 
 
-def _own_table(backend: Backend, step: HostStep, block_table: torch.Tensor, blocks: int) -> tuple[torch.Tensor, int]:
+def _own_table(
+    backend: Backend, step: HostStep, block_table: torch.Tensor, blocks: int
+) -> tuple[np.ndarray | torch.Tensor, int]:
+    """A copy where the table is, and its highest block if that is the host."""
     requests = len(step.seq_lens)
-    on_host = isinstance(block_table, torch.Tensor) and block_table.device.type == "cpu"
-    checks.tensor(
-        "block_table", block_table, ("requests", "blocks"), (torch.int32,), None if on_host else backend.device
-    )
+    on_host = isinstance(block_table, torch.Tensor) and block_table.is_cpu
+    device = None if on_host else backend.device
+    checks.tensor("block_table", block_table, ("requests", "blocks"), (torch.int32,), device)
     if block_table.shape[0] < requests or block_table.shape[1] < blocks:
         raise ValueError(
             f"block_table must be at least [{requests}, {blocks}] for these seq_lens, got {list(block_table.shape)}"
         )
     shape = backend.table_shape(requests, blocks)
     if not on_host:
+        used = block_table[:requests, :blocks]
+        if shape == used.shape:
+            return own_copy(used), -1
         table = block_table.new_zeros(shape)
-        table[:requests, :blocks].copy_(block_table[:requests, :blocks])
+        table[:requests, :blocks].copy_(used)
         return table, -1
     # Spare entries stay uninitialised: like those past a request's last block, they may hold anything.
     host_table = np.empty(shape, dtype=np.int32)
     host_table[:requests, :blocks] = block_table.numpy()[:requests, :blocks]
     used_blocks = np.where(step.query_lens > 0, -(-step.seq_lens // backend.config.block_size), 0)
-    return upload(host_table, backend.device), highest_block(host_table, used_blocks)
+    return host_table, highest_block(host_table, used_blocks)
 
 
-def _own_mapping(
-    backend: Backend, slot_mapping: HostIntegers | None, tokens: int, padded: int
-) -> tuple[torch.Tensor | None, int]:
+def _checked_mapping(
+    backend: Backend, slot_mapping: HostIntegers | None, tokens: int
+) -> np.ndarray | torch.Tensor | None:
     if slot_mapping is None:
-        return None, -1
+        return None
     given: np.ndarray | torch.Tensor
-    if isinstance(slot_mapping, torch.Tensor) and slot_mapping.device.type != "cpu":
+    if isinstance(slot_mapping, torch.Tensor) and not slot_mapping.is_cpu:
         checks.tensor("slot_mapping", slot_mapping, None, checks.INTEGERS, backend.device)
         given = slot_mapping.reshape(-1)
     else:
@@ -147,9 +169,42 @@ def _own_mapping(
         given = checks.host_integers("slot_mapping", flat, -1, checks.INT32_MAX)[:tokens]
     if len(given) < tokens:
         raise ValueError(f"slot_mapping must have a slot for each of the {tokens} tokens, got {len(given)}")
-    if isinstance(given, torch.Tensor):
-        return torch.nn.functional.pad(given[:padded].int(), (0, max(padded - len(given), 0)), value=-1), -1
-    mapping = np.full(padded, -1, dtype=np.int32)
-    mapping[:tokens] = given
-    highest = int(mapping.max(initial=-1)) if backend.config.compress_ratio == 1 else -1
-    return upload(mapping, backend.device), highest
+    return given
+
+
+def _slots(
+    config: IndexerConfig,
+    table: np.ndarray | torch.Tensor,
+    request_ids: np.ndarray,
+    seen_tokens: np.ndarray,
+    visible: np.ndarray,
+    mapping: np.ndarray | None,
+) -> list[np.ndarray]:
+    """`rows.key_slots` on the host. For a table on the device: offsets, table entries and what to multiply those by."""
+    stored = seen_tokens > 0
+    if mapping is not None:
+        given = np.full(len(stored), -1, dtype=np.int32)
+        given[: len(mapping)] = mapping
+        if config.compress_ratio == 1:
+            return [np.where(stored, given, -1)]
+        stored &= given >= 0
+    if config.compress_ratio > 1:
+        stored &= visible * config.compress_ratio == seen_tokens
+    key = visible - 1
+    column = key // config.page_keys
+    offset = np.where(stored, key - column * config.page_keys, -1)
+    entry, factor = (request_ids * table.shape[1] + column) * stored, stored * np.int32(config.page_keys)
+    return [offset + table.take(entry) * factor] if isinstance(table, np.ndarray) else [offset, entry, factor]
+
+
+def _finish_slots(
+    config: IndexerConfig, table: torch.Tensor, parts: list[torch.Tensor], mapping: np.ndarray | torch.Tensor | None
+) -> torch.Tensor:
+    """Brings in what the host could not see: a table, or a mapping, on the device."""
+    slots = parts[0]
+    if len(parts) > 1:
+        slots = table.view(-1).index_select(0, parts[1]).mul_(parts[2]).add_(slots)
+    if isinstance(mapping, torch.Tensor):
+        given = torch.nn.functional.pad(mapping.int(), (0, len(slots) - len(mapping)), value=-1)
+        slots = torch.where((given >= 0) & (slots >= 0), given if config.compress_ratio == 1 else slots, -1)
+    return slots

@@ -14,6 +14,22 @@ def iota(length: int, like: torch.Tensor) -> torch.Tensor:
     return torch.arange(length, dtype=torch.int32, device=like.device)
 
 
+def running_count(flags: torch.Tensor) -> torch.Tensor:
+    """int32: how many of each row's flags are set, up to and including each."""
+    if flags.is_cuda and torch.compiler.is_compiling():
+        return _opaque_running_count(flags)
+    return flags.int().cumsum(1, dtype=torch.int32)
+
+
+@torch.library.custom_op("dsa_indexer::running_count", mutates_args=())
+def _opaque_running_count(flags: torch.Tensor) -> torch.Tensor:
+    """Hidden from Inductor, which in PyTorch 2.11 crashes on some GPU scans of a few long rows."""
+    return flags.contiguous().cumsum(1, dtype=torch.int32)
+
+
+_opaque_running_count.register_fake(lambda flags: flags.new_empty(flags.shape, dtype=torch.int32))
+
+
 def own_copy(tensor: torch.Tensor, dtype: torch.dtype = torch.int32) -> torch.Tensor:
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 

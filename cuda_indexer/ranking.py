@@ -6,8 +6,6 @@ A search finds the cut-off by counting, so no bin can overflow and no atomic dec
 import triton
 import triton.language as tl
 
-from dsa_indexer.cuda.jit import bound
-
 WORD = tl.constexpr(32)  # a tile's row is as wide as an integer, so that its flags pack into one
 _MOST_GUESSES = tl.constexpr(24)
 
@@ -129,11 +127,9 @@ def _first_bits(words: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _write_columns(words: tl.tensor, columns_out: tl.tensor) -> None:
-    """Each thread lists the set bits of one word."""
+    """A warp lists one word at a time, a bit to a thread, so that its stores are adjacent."""
     counts = _popcount(words)
-    first_column = tl.arange(0, words.numel) * WORD
-    columns_out += tl.cumsum(counts, 0) - counts
-    for written in range(bound(tl.max(counts))):
-        rest = words & (words - 1)
-        tl.store(columns_out + written, first_column + _popcount((words ^ rest) - 1), written < counts)
-        words = rest
+    column = tl.arange(0, words.numel * WORD)
+    up_to_own = tl.gather(words, column // WORD, 0) << (~column & (WORD - 1)).to(tl.uint32)
+    rank = tl.gather(tl.cumsum(counts, 0) - counts - 1, column // WORD, 0) + _popcount(up_to_own)
+    tl.store(columns_out + rank, column, up_to_own.to(tl.int32, bitcast=True) < 0)

@@ -7,7 +7,7 @@ so neither `topk`'s tie order nor a sort is involved.
 import torch
 
 from dsa_indexer.intmath import pow2_ceil
-from dsa_indexer.rows import iota, take
+from dsa_indexer.rows import iota, running_count, take
 
 DIRECT_FACTOR = 8  # a row of up to this many times k goes to topk whole
 
@@ -57,8 +57,8 @@ def _keep_best(scores: torch.Tensor, labels: torch.Tensor, k: int) -> tuple[torc
 
 def _kept_so_far(scores: torch.Tensor, k: int) -> torch.Tensor:
     cutoff = _kth_best(scores, k)
-    above = (scores > cutoff).int().cumsum(1, dtype=torch.int32)
-    tied = (scores == cutoff).int().cumsum(1, dtype=torch.int32)
+    above = running_count(scores > cutoff)
+    tied = running_count(scores == cutoff)
     return above.add_(torch.minimum(tied, (above[:, -1:] - k).neg()))  # Gaudi documents no int32 `k - tensor`
 
 

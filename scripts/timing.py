@@ -8,7 +8,7 @@ import torch
 
 from dsa_indexer import Indexer
 
-MOST_REPEATS, LEAST_REPEATS, ENOUGH_SECONDS = 25, 3, 0.5
+MOST_REPEATS, LEAST_REPEATS, ENOUGH_SECONDS = 25, 3, 0.25
 FLUSH_BYTES = 256 << 20  # several times any GPU's L2
 
 

@@ -6,6 +6,7 @@ import torch
 
 from dsa_indexer import Cache, Indexer, reference
 
+HOST = torch.device("cpu")
 ELEMENT_TOLERANCE = 2**-7
 RANDOM_ROW_TOLERANCE = 2**-8
 
@@ -15,7 +16,7 @@ class Mismatch(Exception):
 
 
 class Keys(NamedTuple):
-    """One request's quantised keys, in order of position, on the host."""
+    """One request's quantised keys, in order of position."""
 
     values: torch.Tensor
     scales: torch.Tensor
@@ -29,16 +30,22 @@ def require(condition: object, message: str) -> None:
         raise Mismatch(message)
 
 
+def fp64_device(indexer: Indexer) -> torch.device:
+    return indexer.device if indexer.device.type == "cuda" else HOST  # Gaudi has no FP64
+
+
 def quantized_keys(indexer: Indexer, k: torch.Tensor) -> Keys:
     """What the cache should hold for the rows of `k`."""
     return Keys(*reference.quantize(indexer.config, k.cpu(), indexer.fp8_max))
 
 
-def stored_keys(cache: Cache, blocks: torch.Tensor, count: int) -> Keys:
+def stored_keys(cache: Cache, blocks: torch.Tensor, count: int, device: torch.device = HOST) -> Keys:
     """What the cache does hold for a request with these blocks."""
     blocks = blocks[: -(-count // cache.keys.shape[1])].to(cache.keys.device)
-    values = cache.keys.index_select(0, blocks).cpu().flatten(0, 1)
-    scales = torch.ones(len(values)) if cache.scales is None else cache.scales.index_select(0, blocks).cpu().flatten()
+    values = cache.keys.index_select(0, blocks).to(device).flatten(0, 1)
+    scales = (
+        torch.ones(len(values)) if cache.scales is None else cache.scales.index_select(0, blocks).to(device).flatten()
+    )
     return Keys(values, scales).first(count)
 
 
@@ -47,9 +54,8 @@ def true_scores(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """One row's FP64 scores, and the error that the contract allows each on any input."""
     values, q_scales = reference.quantize(indexer.config, q.cpu(), indexer.fp8_max)
-    device = indexer.device if indexer.device.type == "cuda" else "cpu"  # Gaudi has no FP64
     values, weights, key_values, key_scales = (
-        tensor.to(device).double() for tensor in (values, weights.cpu().double() * q_scales, *keys)
+        tensor.to(fp64_device(indexer)).double() for tensor in (values, weights.cpu().double() * q_scales, *keys)
     )
     magnitudes = key_values.abs() @ (weights.abs() @ values.abs()) * key_scales.abs()
     return reference.score(values, weights, key_values, key_scales).cpu(), ELEMENT_TOLERANCE * magnitudes.cpu()

@@ -61,7 +61,7 @@ def test_bench_times_us_beside_torch_topk(capsys):
 def test_bench_times_no_wrong_result(capsys):
     assert main(["bench", "--device", "cpu", "--heads", "4"]) == 1
     output = capsys.readouterr()
-    assert (output.out, "wrong result" in output.err) == ("", True)
+    assert ("prefill" in output.out, "wrong result" in output.err) == (False, True)
 
 
 @pytest.mark.parametrize(

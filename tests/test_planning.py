@@ -122,3 +122,16 @@ def test_planning_256_requests_takes_under_half_a_millisecond(step, where):
         best = min(timeit.repeat(lambda: indexer.plan(STEPS_OF_256[step], seq_lens, table), number=1, repeat=200))
     print(f"{step}: {best * 1e6:.0f} us")
     assert best < 0.5e-3
+
+
+@pytest.mark.parametrize("where", [backends.HPU_ON_GPU, backends.CUDA])
+@pytest.mark.parametrize("ratio", [1, 4])
+def test_tables_and_slots_on_the_device_give_the_same_plan(ratio, where):
+    indexer = Indexer(IndexerConfig(compress_ratio=ratio, block_size=16), **where)
+    table, mapping = ints([[5, 6, -9], [9, 9, 9], [2, 0, 7]]), torch.tensor([98, 99, -1, 3, 113, 114, 115, 8, 8])
+    for slots in (None, mapping, mapping[:7]):
+        expected = Indexer(indexer.config, "cpu").plan([3, 1, 3], [21, 0, 36], table, 8, slots)
+        for table_device, slot_device in itertools.product(("cpu", "cuda"), repeat=2):
+            given = None if slots is None else slots.to(slot_device)
+            plan = indexer.plan([3, 1, 3], [21, 0, 36], table.to(table_device), 8, given)
+            assert [row.tolist() for row in plan.rows] == [row.tolist() for row in expected.rows]

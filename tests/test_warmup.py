@@ -14,6 +14,7 @@ from torch._dynamo.utils import counters
 
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.host_planning import checked_step
+from dsa_indexer.scripts.replay.engine import Replay
 from dsa_indexer.scripts.replay.scheduler import Scheduler
 from dsa_indexer.scripts.scene import Scene
 from dsa_indexer.scripts.traces import read_trace
@@ -21,7 +22,8 @@ from dsa_indexer.warmup import server_buckets, warm_up
 from dsa_indexer.warmup.server_buckets import BucketSet
 from dsa_indexer.warmup.totals import totals_to_warm
 
-MOONCAKE = Path(__file__).parents[2] / "shared" / "data" / "traces" / "mooncake_conversation.jsonl"
+TRACES = Path(__file__).parents[2] / "shared" / "data" / "traces"
+MOONCAKE, AZURE = TRACES / "mooncake_conversation.jsonl", TRACES / "azure_conversation.csv"
 
 
 class Warmed:
@@ -148,6 +150,18 @@ def test_padded_pairs_on_the_mooncake_trace():
         rows, lengths = np.array(step.query_lens), np.array(step.seq_lens)
         causal += int((rows * (2 * lengths - rows + 1) // 2).sum())
     assert scored <= 1.15 * causal
+
+
+@pytest.mark.skipif(not TRACES.exists(), reason="needs the Mooncake and Azure traces")
+@pytest.mark.parametrize(("trace", "requests"), [(MOONCAKE, 4), (AZURE, 30)], ids=["mooncake", "azure"])
+def test_a_replay_compiles_nothing(trace, requests):
+    config = steps.small_config(
+        num_heads=1, max_model_len=8192, max_num_batched_tokens=300, max_num_seqs=8, block_size=128, max_scratch_mb=64
+    )
+    served = [each._replace(output_tokens=5) for each in read_trace(trace)[:requests]]
+    with gaudi_stand_in():
+        totals = Replay(Indexer(config), served, pages=256, seed=0).run()
+    assert (totals.compilations_after_warmup, totals.checked_scored_rows > 0) == (0, True)
 
 
 def test_pad_false_pads_nothing_but_the_last_page():

@@ -31,7 +31,7 @@ class DamagedManifest(ValueError):
 
 def cache_environment(directory: str | os.PathLike[str]) -> dict[str, str]:
     """The variables that send each compiler's output to the folder. A process needs them before it compiles."""
-    path = Path(directory).absolute()
+    path = Path(directory).expanduser().absolute()
     if "," in str(path):
         raise ValueError(
             f"a cache folder's path must have no comma, which Gaudi reads as a separator; got {str(path)!r}"
@@ -51,7 +51,7 @@ class WarmupCache:
     def __init__(self, directory: str | os.PathLike[str], notify: Callable[[str], None] | None = None) -> None:
         if not os.fspath(directory):
             raise ValueError("a cache folder must be named, got an empty string")
-        self.directory = Path(directory).absolute()
+        self.directory = Path(directory).expanduser().absolute()
         self._notify = notify or (lambda message: print(message, file=sys.stderr, flush=True))
 
     def manifest_path(self, part: str) -> Path:

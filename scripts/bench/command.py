@@ -1,11 +1,12 @@
 """Times `select` beside torch.topk and whichever peers import, within one budget. Every result is checked first."""
 
 import argparse
+import functools
 import json
 import statistics
+import sys
+from collections.abc import Iterable
 from typing import Any
-
-from tqdm import tqdm
 
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.config import INTEGER_LIMITS
@@ -38,18 +39,31 @@ def run(args: argparse.Namespace) -> int:
     shapes = workloads.CPU_SHAPES if probe.device.type == "cpu" else workloads.ACCELERATOR_SHAPES
     cases = [(heads, shape) for heads in args.heads for shape in shapes if args.phase in (None, shape.phase)]
     entrants, notes = contenders.available(probe.device)
-    results = [
-        _measure(options.make_indexer(args, workloads.config_for(shape, heads)), shape, entrants, notes)
-        for heads, shape in tqdm(cases, desc="Timing", unit="shape", leave=False, disable=None)
-    ]
-    report = {
-        "environment": describe_environment(probe),
-        "method": f"{timing.method(probe)}; top-k {workloads.TOPK}, {workloads.BUDGET_MB} MiB",
-        "notes": notes,
-        "results": results,
-        "speedups": _speedups(results, [name for name in entrants if name != OURS]),
-    }
-    print(json.dumps(report, indent=2) if args.json else _format(report, list(entrants)))
+    environment = describe_environment(probe)
+    method = f"{timing.method(probe)}; top-k {workloads.TOPK}, {workloads.BUDGET_MB} MiB"
+    show = functools.partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
+    show(*(f"{key}: {value}" for key, value in environment.items()), f"method: {method}\n", sep="\n")
+    show(_table_row("microseconds", "heads", entrants))
+    results = []
+    for heads, shape in cases:
+        results.append(_measure(options.make_indexer(args, workloads.config_for(shape, heads)), shape, entrants, notes))
+        show(_table_row(shape, heads, (results[-1]["microseconds"].get(name, "-") for name in entrants)))
+    speedups = _speedups(results, [name for name in entrants if name != OURS])
+    show("", *(f"note: {note}" for note in notes), sep="\n")
+    for each in speedups:
+        show(
+            f"{each['phase']}: {each['geometric_mean']:.2f}x the speed of {each['against']} "
+            f"(geometric mean; worst shape {each['worst']:.2f}x)"
+        )
+    if args.json:
+        report = {
+            "environment": environment,
+            "method": method,
+            "notes": notes,
+            "results": results,
+            "speedups": speedups,
+        }
+        print(json.dumps(report, indent=2))
     return 0
 
 
@@ -61,7 +75,7 @@ def _measure(indexer: Indexer, shape: Shape, entrants: dict[str, Contender], not
         try:
             call = prepare(work, out)
             call()
-            work.check(out if name == OURS else out.cpu().sort(1).values)  # the others promise no order
+            work.check(out, ordered=name == OURS)  # the others promise no order
         except (Mismatch, RuntimeError, AssertionError) as error:
             if name == OURS:
                 raise
@@ -82,17 +96,5 @@ def _speedups(results: list[dict[str, Any]], others: list[str]) -> list[dict[str
     return summaries
 
 
-def _format(report: dict[str, Any], names: list[str]) -> str:
-    lines = [f"{key}: {value}" for key, value in report["environment"].items()]
-    lines += [f"method: {report['method']}", *(f"note: {note}" for note in report["notes"]), ""]
-    lines.append(f"{'microseconds':<26}{'heads':>6}" + "".join(f"{name:>24}" for name in names))
-    for result in report["results"]:
-        cells = "".join(f"{result['microseconds'].get(name, '-'):>24}" for name in names)
-        lines.append(f"{result['shape']:<26}{result['heads']:>6}{cells}")
-    lines.append("")
-    lines += [
-        f"{each['phase']}: {each['geometric_mean']:.2f}x the speed of {each['against']} "
-        f"(geometric mean; worst shape {each['worst']:.2f}x)"
-        for each in report["speedups"]
-    ]
-    return "\n".join(lines)
+def _table_row(shape: object, heads: object, cells: Iterable[object]) -> str:
+    return f"{shape!s:<26}{heads!s:>6}" + "".join(f"{cell!s:>24}" for cell in cells)

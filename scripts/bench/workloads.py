@@ -81,10 +81,13 @@ class Workload:
         keys, scales = (pages.index_select(0, self.table.flatten()) for pages in self.scene.cache.tensors)
         return keys.view(self.shape.requests, -1, HEAD_DIM), scales.view(self.shape.requests, -1)
 
-    def check(self, out: torch.Tensor) -> None:
+    def check(self, out: torch.Tensor, ordered: bool) -> None:
         """Holds some rows of a result against FP64."""
         rows = self.scene.rows(self.query_lens)
         for row in sorted({self.rows - 1 - index * self.rows // (2 * CHECKED_ROWS) for index in range(CHECKED_ROWS)}):
             request, seen = rows[row]
-            keys = verify.stored_keys(self.scene.cache, self.scene.table[request], seen)
-            verify.check_random_row(self.indexer, self.q[row], self.weights[row], keys, out[row])
+            keys = verify.stored_keys(
+                self.scene.cache, self.scene.table[request], seen, verify.fp64_device(self.indexer)
+            )
+            selected = out[row] if ordered else out[row].cpu().sort().values
+            verify.check_random_row(self.indexer, self.q[row], self.weights[row], keys, selected)

@@ -46,7 +46,7 @@ class Activations:
         k = self._keys(np.concatenate((*codes, padding)))
         first = self._rng.randrange(QUERY_OFFSETS)
         q, weights = self._q[first : first + rows], self._weights[first : first + rows]
-        return Inputs(k.to(self._device), q.to(self._device), weights.to(self._device))
+        return Inputs(*(tensor.to(self._device, copy=not tensor.is_cuda) for tensor in (k, q, weights)))
 
     def context(self, chunk: Chunk, positions: slice) -> torch.Tensor:
         """On the host, the rows of `k` at these positions of the chunk's request, as they stand in its step."""
