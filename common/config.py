@@ -73,7 +73,11 @@ class IndexerConfig:
     @classmethod
     def from_model(cls, model: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any) -> "IndexerConfig":
         """The config for a preset, a model folder, a config.json, its parsed contents or a Hugging Face id."""
-        return cls(**{**model_fields(model), **overrides})
+        variants = model_fields(model)
+        if len(variants) > 1 and "compress_ratio" not in overrides:
+            ratios = [fields["compress_ratio"] for fields in variants]
+            raise ValueError(f"the model mixes compression ratios {ratios}: pass compress_ratio, for one config each")
+        return cls(**{**variants[0], **overrides})
 
     @property
     def page_keys(self) -> int:

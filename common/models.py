@@ -7,15 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+V4_INDEXER_RATIO, V4_BLOCK_SIZE = 4, 256
 PRESETS: dict[str, dict[str, int]] = {
     "deepseek-v3.2": {"num_heads": 64, "head_dim": 128, "topk": 2048, "block_size": 128, "max_model_len": 163840},
     "deepseek-v4": {
         "num_heads": 64,
         "head_dim": 128,
         "topk": 512,
-        "block_size": 256,
+        "block_size": V4_BLOCK_SIZE,
         "max_model_len": 1048576,
-        "compress_ratio": 4,
+        "compress_ratio": V4_INDEXER_RATIO,
     },
     "glm-5": {"num_heads": 32, "head_dim": 128, "topk": 2048, "block_size": 128, "max_model_len": 202752},
 }
@@ -27,19 +28,18 @@ UNSUPPORTED_KEYS = {
     "sparse_config": "region selection",
     "candidate_source_layer_id": "candidate blocks",
 }
-V4_INDEXER_RATIO = 4
 MAX_CONFIG_BYTES = 16 << 20
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def model_fields(model: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
-    """The `IndexerConfig` fields that the model fixes."""
+def model_fields(model: str | os.PathLike[str] | Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The `IndexerConfig` fields that the model fixes, once for each of its compression ratios."""
     if isinstance(model, Mapping):
         return _fields_of(model, "the model")
     if not isinstance(model, (str, os.PathLike)):
         raise TypeError(f"model must be a preset, a path, a Hugging Face id or a dict, got {model!r}")
     if isinstance(model, str) and model.lower() in PRESETS:
-        return dict(PRESETS[model.lower()])
+        return [dict(PRESETS[model.lower()])]
     return _fields_of(_read_json(_locate(os.fspath(model))), os.fspath(model))
 
 
@@ -80,7 +80,7 @@ def _read_json(path: Path) -> Mapping[str, Any]:
     return contents
 
 
-def _fields_of(model: Mapping[str, Any], source: str) -> dict[str, Any]:
+def _fields_of(model: Mapping[str, Any], source: str) -> list[dict[str, Any]]:
     if isinstance(model.get("text_config"), Mapping):
         model = {**model, **model["text_config"]}
     for key, feature in UNSUPPORTED_KEYS.items():
@@ -97,10 +97,11 @@ def _fields_of(model: Mapping[str, Any], source: str) -> dict[str, Any]:
     if model.get("model_type") == "deepseek_v4":
         rates = model.get("compress_rates")
         ratio = rates.get("compressed_sparse_attention") if isinstance(rates, Mapping) else None
-        fields.update(compress_ratio=ratio or V4_INDEXER_RATIO, block_size=PRESETS["deepseek-v4"]["block_size"])
-    elif model.get("compress_ratios") or model.get("compress_rates"):
-        raise ValueError(
-            f"{source} (model_type {model.get('model_type')!r}) compresses keys, which is read only for "
-            "deepseek_v4; build an IndexerConfig with its compress_ratio"
-        )
-    return fields
+        # Its other layers have no indexer.
+        return [{**fields, "compress_ratio": ratio or V4_INDEXER_RATIO, "block_size": V4_BLOCK_SIZE}]
+    if model.get("compress_rates"):
+        raise ValueError(f"{source} has compress_rates, which are read for deepseek_v4 alone")
+    ratios = model.get("compress_ratios") or [1]
+    if not isinstance(ratios, list) or not all(type(ratio) is int for ratio in ratios):
+        raise ValueError(f"compress_ratios of {source} must be a list of integers, got {ratios!r}")
+    return [{**fields, "compress_ratio": ratio} for ratio in sorted({ratio or 1 for ratio in ratios})]  # 0 means 1

@@ -7,7 +7,7 @@ from typing import Any
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.config import BUDGET_VARIABLE, DEFAULT_BUDGET_MB, INTEGER_LIMITS
 from dsa_indexer.dispatch import BACKENDS, DEFAULT_BACKENDS, choose_device
-from dsa_indexer.models import PRESETS
+from dsa_indexer.models import PRESETS, model_fields
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -32,14 +32,12 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cache-dtype", choices=("fp8", "bf16"), default="fp8", help="default: fp8")
 
 
-def make_config(args: argparse.Namespace, **limits: Any) -> IndexerConfig:
-    return IndexerConfig.from_model(
-        args.model,
-        max_scratch_mb=args.max_scratch_mb,
-        num_speculative_tokens=args.speculative_tokens,
-        cache_dtype=args.cache_dtype,
-        **limits,
+def make_configs(args: argparse.Namespace, **limits: Any) -> list[IndexerConfig]:
+    """One for each of the model's compression ratios, from the least."""
+    limits.update(
+        max_scratch_mb=args.max_scratch_mb, num_speculative_tokens=args.speculative_tokens, cache_dtype=args.cache_dtype
     )
+    return [IndexerConfig(**{**fields, **limits}) for fields in model_fields(args.model)]
 
 
 def add_device_options(parser: argparse.ArgumentParser) -> None:

@@ -37,6 +37,11 @@ def test_deepseek_v4_compresses(ratios):
     assert (geometry(config), config.block_size, config.page_keys) == ((64, 128, 512, 4), 256, 64)
 
 
+def test_other_models_give_their_own_ratio_or_take_one():
+    assert IndexerConfig.from_model({**V32, "compress_ratios": [0, 0, 1]}).compress_ratio == 1
+    assert IndexerConfig.from_model({**V32, "compress_ratios": [0, 2]}, compress_ratio=2).compress_ratio == 2
+
+
 def test_a_hub_id(tmp_path, monkeypatch):
     hub = pytest.importorskip("huggingface_hub")
     (tmp_path / "config.json").write_text(json.dumps(V32))
@@ -51,7 +56,8 @@ def test_a_hub_id(tmp_path, monkeypatch):
     [
         ({"model_type": "llama"}, "'llama'.* has no indexer"),
         ({**V32, "index_kpool": 16}, "pooled keys"),
-        ({**V32, "compress_ratios": [1, 2]}, "compresses keys"),
+        ({**V32, "compress_ratios": [2, 0, 1]}, r"mixes compression ratios \[1, 2\]: pass compress_ratio"),
+        ({**V32, "compress_ratios": "2"}, "must be a list of integers"),
         ("deepseek", "must be a preset .*deepseek-v3.2"),
         ("", "must be a preset"),
         ("missing/config.json", "must be a preset"),

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from dsa_indexer.scripts.cli import main
+from dsa_indexer.scripts.warmup import command
 from dsa_indexer.warmup.cache_dir import DamagedManifest, WarmupCache, cache_environment
 
 FACTS = {"config": {"topk": 8, "pad": True}, "buckets": (128, 256), "chip": "GAUDI2"}
@@ -139,6 +140,18 @@ def test_inductor_is_given_no_path_that_it_would_split(tmp_path, capsys, monkeyp
     assert not list(tmp_path.iterdir())
 
 
+def test_each_of_a_models_ratios_is_warmed(tmp_path, monkeypatch):
+    model, warmed = tmp_path / "config.json", []
+    model.write_text(
+        json.dumps({"index_n_heads": 2, "index_head_dim": 32, "index_topk": 8, "compress_ratios": [0, 2, 2]})
+    )
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(command, "warm_up", lambda indexer, *_: warmed.append(indexer.config.compress_ratio))
+    flags = ["warmup", "--cache-dir", str(tmp_path / "cache"), "--model", str(model), "--device", "cpu"]
+    assert (main([*flags, "--verify"]), main(flags), main([*flags, "--verify"])) == (1, 0, 0)
+    assert warmed == [1, 2]
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_second_process_starts_without_compiling(device, tmp_path, capsys, monkeypatch):
     model = tmp_path / "config.json"
@@ -147,8 +160,8 @@ def test_a_second_process_starts_without_compiling(device, tmp_path, capsys, mon
     flags += ["--max-model-len", "128", "--chunk-size", "1", "--max-num-seqs", "1"]
 
     def start():
-        command = [sys.executable, "-m", "dsa_indexer.scripts", *flags]
-        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+        program = [sys.executable, "-m", "dsa_indexer.scripts", *flags]
+        return json.loads(subprocess.run(program, capture_output=True, check=True).stdout)
 
     cold, warm = start(), start()
     assert cold["new_files"] >= cold["graphs"] > 0

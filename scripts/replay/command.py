@@ -65,12 +65,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _config(args: argparse.Namespace, sizing: Sizing) -> IndexerConfig:
-    return options.make_config(
+    return options.make_configs(
         args,
         max_num_batched_tokens=args.chunk_size or sizing.chunk_size,
         max_num_seqs=args.max_num_seqs,
         **({"max_model_len": args.max_model_len} if args.max_model_len else {}),
-    )
+    )[0]
 
 
 def _requests(args: argparse.Namespace, config: IndexerConfig, sizing: Sizing) -> tuple[list[Request], Portion]:

@@ -45,23 +45,27 @@ def run(args: argparse.Namespace) -> int:
     environment = cache_environment(folder.directory)
     os.environ.update(environment)  # before the device starts, which is when Gaudi reads it
     given = {field: getattr(args, field) for field in CONFIG_FLAGS.values() if getattr(args, field) is not None}
-    indexer = _indexer(args, options.make_config(args, **given))
+    indexers = [_indexer(args, config) for config in options.make_configs(args, **given)]
+    indexer = indexers[0]
     if indexer.backend == "hpu" and indexer.device.type != "hpu" and INDUCTOR_VARIABLE not in environment:
         raise ValueError(
             f"--cache-dir must have no space, quote or backslash for Inductor, got {str(folder.directory)!r}"
         )
     num_blocks = checks.integer("--num-blocks", args.num_blocks, 1)
     totals = totals_to_warm(indexer.config, args.buckets)
-    facts = indexer_facts(indexer, num_blocks, totals)
+    facts = [indexer_facts(each, num_blocks, totals) for each in indexers]
     if args.verify:
         return _verify(folder, facts, args.json)
 
-    cache = indexer.new_cache(num_blocks)
-    with folder.filling(facts, PART):
-        files, start = folder.count_files(), time.perf_counter()
-        warm_up(indexer, cache, totals)
-        seconds, new_files = time.perf_counter() - start, folder.count_files() - files
-    graphs = indexer._backend.warmup_graphs(totals)
+    seconds, new_files = 0.0, 0
+    for each, own_facts in zip(indexers, facts, strict=True):
+        cache = each.new_cache(num_blocks)
+        with folder.filling(own_facts, PART):
+            files, start = folder.count_files(), time.perf_counter()
+            warm_up(each, cache, totals)
+            seconds += time.perf_counter() - start
+            new_files += folder.count_files() - files
+    graphs = sum(each._backend.warmup_graphs(totals) for each in indexers)
     if args.json:
         report = {"graphs": graphs, "seconds": round(seconds, 2), "new_files": new_files, "environment": environment}
         print(json.dumps({"reason": indexer.reason, **report}, indent=2))
@@ -81,9 +85,9 @@ def _indexer(args: argparse.Namespace, config: IndexerConfig) -> Indexer:
     return indexer
 
 
-def _verify(folder: WarmupCache, facts: dict[str, Any], as_json: bool) -> int:
+def _verify(folder: WarmupCache, facts: list[dict[str, Any]], as_json: bool) -> int:
     try:
-        stale = folder.staleness(facts, PART)
+        stale = list(dict.fromkeys(line for each in facts for line in folder.staleness(each, PART)))
     except DamagedManifest as error:
         stale = [f"manifest: {error}; a run without --verify writes a new one"]
     if as_json:

@@ -87,8 +87,9 @@ def test_host_plans_pass_in_the_shapes_of_warm_up(overrides):
             plan = indexer.plan(*lengths, table)
             inputs = steps.activations(config, plan.padded_tokens, *dtypes)
             steps.check_layer(indexer, *lengths, table, cache, inputs, steps.run_layer(indexer, plan, cache, *inputs))
+        unwarmed = indexer.plan([1], [1], table, num_tokens=3)
         with pytest.raises(AuditError, match="outside the buckets"):
-            indexer.plan([1], [1], table, num_tokens=3)
+            steps.run_layer(indexer, unwarmed, cache, *steps.activations(config, 3))
 
 
 @pytest.mark.parametrize("budget", [8, 0.1])
