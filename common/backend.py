@@ -50,6 +50,7 @@ class Backend(ABC):
     fp8_max = E4M3_MAX
     wants_pad_block = False
     compiles = False
+    needs_inference_mode = True  # if not, `store` and `select` run in the caller's mode, on tensors made in any
 
     def __init__(self, config: IndexerConfig, device: torch.device, scratch: Scratch) -> None:
         self.config = config

@@ -7,13 +7,14 @@ import torch
 
 from dsa_indexer import cache as caches
 from dsa_indexer import checks, dispatch, validation
+from dsa_indexer.arguments import LayerArguments
 from dsa_indexer.backend import Backend, Scratch
 from dsa_indexer.cache import Cache
-from dsa_indexer.checks import FLOATS, FP8, HostIntegers
+from dsa_indexer.checks import HostIntegers
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.device_planning import plan_from_block_list, plan_from_lengths
 from dsa_indexer.host_planning import plan_from_host
-from dsa_indexer.plan import HighestUsed, Plan, refresh
+from dsa_indexer.plan import Plan, refresh
 
 
 class Indexer:
@@ -57,6 +58,7 @@ class Indexer:
         self.fp8_max: float = self._backend.fp8_max
         self._validate = validate
         self._identity = f"{self!r} ({self._backend.detail})"
+        self._arguments = LayerArguments(self._backend, self._identity, validate)
 
     def __repr__(self) -> str:
         return f"Indexer({self.config}, device='{self.device}', backend='{self.backend}')"
@@ -136,30 +138,35 @@ class Indexer:
 
     def store(self, plan: Plan, k: torch.Tensor, cache: Cache) -> None:
         """Quantises `k`, [tokens, head_dim], into the cache."""
-        checks.tensor("k", k, ("tokens", self.config.head_dim), FLOATS, self.device)
-        rows = self._planned_rows(plan, "k", k)
-        self._check_cache(plan, cache)
-        if rows:
+        tokens, rows = self._arguments.keys(plan, k, cache)
+        if rows < tokens:
+            k = k[:rows]
+        if rows and self._backend.needs_inference_mode:
             with _inference():
-                self._backend.store(plan, _first(rows, k), cache)
+                self._backend.store(plan, k, cache)
+        elif rows:
+            self._backend.store(plan, k, cache)
 
     def select(
         self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor | None = None
     ) -> torch.Tensor:
         """int32 [tokens, topk]: each token's best key positions within its request, ascending, then -1."""
-        rows = self._check_queries(plan, q, weights, cache)
-        out = self._result(out, q.shape[0], self.config.topk)
+        tokens, rows = self._arguments.queries(plan, q, weights, cache)
+        out = self._arguments.result(out, tokens, self.config.topk)
+        if rows == tokens > 0 and not self._backend.needs_inference_mode:
+            self._backend.select(plan, q, weights, cache, out)
+            return out
         with _inference():
             if rows:
                 self._backend.select(plan, _first(rows, q), _first(rows, weights), cache, _first(rows, out))
-            if rows < out.shape[0]:
+            if rows < tokens:
                 out[rows:].fill_(-1)
         return out
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache) -> torch.Tensor:
         """FP32 [tokens, at least the longest row], -inf past a row's end. For inspection: it ignores the budget."""
-        rows = self._check_queries(plan, q, weights, cache)
-        out = torch.full((q.shape[0], plan.max_keys), -torch.inf, dtype=torch.float32, device=self.device)
+        tokens, rows = self._arguments.queries(plan, q, weights, cache)
+        out = torch.full((tokens, plan.max_keys), -torch.inf, dtype=torch.float32, device=self.device)
         if rows and plan.max_keys:
             with _inference():
                 self._backend.scores(plan, _first(rows, q), _first(rows, weights), cache, _first(rows, out))
@@ -170,11 +177,11 @@ class Indexer:
     ) -> torch.Tensor:
         """Turns positions into slots, `block * block_stride + offset`. -1 stays -1."""
         checks.tensor("indices", indices, ("tokens", "topk"), (torch.int32,), self.device)
-        rows = self._planned_rows(plan, "indices", indices)
+        rows = self._arguments.planned_rows(plan, "indices", indices.shape[0])
         page_keys = self.config.page_keys
-        widest = (checks.INT32_MAX - page_keys + 1) // max(self._highest(plan).block, 1)  # slots are int32
+        widest = (checks.INT32_MAX - page_keys + 1) // max(self._arguments.highest(plan).block, 1)  # slots are int32
         stride = page_keys if block_stride is None else checks.integer("block_stride", block_stride, page_keys, widest)
-        out = self._result(out, *indices.shape)
+        out = self._arguments.result(out, *indices.shape)
         if self._validate:
             validation.check_indices(plan, _first(rows, indices))
         with _inference():
@@ -182,55 +189,6 @@ class Indexer:
                 self._backend.to_slots(plan, _first(rows, indices), stride, _first(rows, out))
             if rows < out.shape[0]:
                 out[rows:].fill_(-1)
-        return out
-
-    def _planned_rows(self, plan: Plan, name: str, tensor: torch.Tensor) -> int:
-        """How many of the tensor's rows the plan describes; the others are padding."""
-        if not isinstance(plan, Plan):
-            raise TypeError(f"plan must be a Plan, got {type(plan).__name__}")
-        if plan.owner != self._identity:
-            raise ValueError(f"plan must come from {self._identity}, got one from {plan.owner}")
-        if tensor.shape[0] < plan.min_tokens:
-            raise ValueError(f"{name} must have at least the plan's {plan.min_tokens} rows, got {tensor.shape[0]}")
-        return min(tensor.shape[0], plan.padded_tokens)
-
-    def _check_queries(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache) -> int:
-        checks.tensor("q", q, ("tokens", self.config.num_heads, self.config.head_dim), (*FLOATS, FP8), self.device)
-        checks.tensor("weights", weights, (q.shape[0], self.config.num_heads), FLOATS, self.device)
-        rows = self._planned_rows(plan, "q", q)
-        self._check_cache(plan, cache)
-        return rows
-
-    def _check_cache(self, plan: Plan, cache: Cache) -> None:
-        if not isinstance(cache, Cache):
-            raise TypeError(f"cache must come from new_cache or wrap_cache, got {type(cache).__name__}")
-        config = self.config
-        shape = ("blocks", config.page_keys, config.head_dim)
-        checks.tensor("cache.keys", cache.keys, shape, (caches.key_dtype(config),), self.device)
-        self._backend.adopt(cache)
-        block, slot = self._highest(plan)
-        if block >= cache.num_blocks:
-            raise ValueError(f"block_table must name blocks below the cache's {cache.num_blocks}, got {block}")
-        capacity = cache.keys.shape[0] * config.page_keys
-        if slot >= capacity:
-            raise ValueError(f"slot_mapping must name slots below the cache's {capacity}, got {slot}")
-
-    def _highest(self, plan: Plan) -> HighestUsed:
-        return validation.read_highest(self.config, plan) if self._validate else plan.highest
-
-    def _result(self, out: torch.Tensor | None, rows: int, columns: int) -> torch.Tensor:
-        if out is None:
-            return torch.empty((rows, columns), dtype=torch.int32, device=self.device)
-        checks.tensor("out", out, ("tokens", "topk"), (torch.int32,), self.device)
-        if out.shape[0] < rows or out.shape[1] < columns:
-            raise ValueError(f"out must be at least [{rows}, {columns}], got {list(out.shape)}")
-        if out.shape != (rows, columns):
-            out = out[:rows, :columns]
-        down, across = out.stride()
-        by_rows = (across > 0 or columns == 1) and (down > (columns - 1) * across or rows == 1)
-        by_columns = down > 0 and across > (rows - 1) * down
-        if out.numel() and not (by_rows or by_columns):
-            raise ValueError(f"out must not overlap itself, got strides {out.stride()}")
         return out
 
 
