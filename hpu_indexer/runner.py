@@ -85,11 +85,14 @@ class HpuGraphRunner(LazyRunner):
         return sum(tensor.numel() * tensor.element_size() for tensor in inputs) <= self._max_input_bytes
 
 
-def choose_runner(device: torch.device, compile: bool | None, budget: int) -> Runner:
+def choose_runner(device: torch.device, compile: bool | None, graph_budget: int | None) -> Runner:
+    """Without a `graph_budget` it captures no HPU graph, and so can run within a caller's capture."""
     if not gaudi.drives(device):
         return CompilingRunner("inductor") if compile else Runner()
     if gaudi.is_lazy():
-        return LazyRunner() if compile is False else HpuGraphRunner(budget // GRAPH_INPUT_SHARE)
+        if compile is False or graph_budget is None:
+            return LazyRunner()
+        return HpuGraphRunner(graph_budget // GRAPH_INPUT_SHARE)
     return Runner() if compile is False else CompilingRunner(gaudi.COMPILE_BACKEND)
 
 

@@ -21,7 +21,7 @@ class AuditError(AssertionError):
 
 @contextlib.contextmanager
 def gaudi_audit():
-    """Audits every call to an hpu indexer made within, and no other code. Yields the `Audit`.
+    """Audits every call to an hpu indexer or to sparse attention made within, and no other code. Yields the `Audit`.
 
     Enter it inside `gaudi_stand_in`: without a card the back end writes FP8 through a view that Gaudi cannot compile.
     Indexers with `validate=True` are left alone, as they read the device on purpose.
@@ -29,7 +29,7 @@ def gaudi_audit():
     audit = Audit()
 
     def watch(indexer, method, arguments):
-        if indexer._validate:
+        if getattr(indexer, "_validate", False):
             return contextlib.nullcontext()
         return audit.watching(host_tensors=arguments if method == "plan" else (), any_shape=method == "scores")
 

@@ -44,7 +44,7 @@ OPERATORS_BY_DTYPES = {
     "f32 bf16 i32 i16": "stack",
     "f32 bf16 f16 f8": "bmm mm",
     "f32 bf16 i32 i8": "new_full",
-    "f32 bf16 f16": "relu",
+    "f32 bf16 f16": "_softmax relu",
     "f32 bf16": "cast_to_fp8_v2",
     "f8": "fp8_gemm_v2",
 }

@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsa_indexer import Indexer
+from dsa_indexer.hpu.attention import SparseAttention
 
 STEP_METHODS = ("plan", "plan_from_device", "plan_from_blocks", "store", "select", "scores", "to_slots")
 
@@ -45,17 +46,20 @@ def is_view(func):
 
 @contextlib.contextmanager
 def around_indexer_calls(context):
-    """Runs each step method of an hpu indexer within `context(indexer, method name, arguments)`."""
+    """Runs each step method of an hpu indexer, and sparse attention, within `context(owner, name, arguments)`."""
 
     def wrapped(method):
         @functools.wraps(method)
         def call(indexer, *args, **kwargs):
-            if indexer.backend != "hpu" or torch.compiler.is_compiling():
+            if getattr(indexer, "backend", "hpu") != "hpu" or torch.compiler.is_compiling():
                 return method(indexer, *args, **kwargs)
             with context(indexer, method.__name__, (*args, *kwargs.values())):
                 return method(indexer, *args, **kwargs)
 
         return call
 
-    with mock.patch.multiple(Indexer, **{name: wrapped(getattr(Indexer, name)) for name in STEP_METHODS}):
+    with (
+        mock.patch.multiple(Indexer, **{name: wrapped(getattr(Indexer, name)) for name in STEP_METHODS}),
+        mock.patch.object(SparseAttention, "__call__", wrapped(SparseAttention.__call__)),
+    ):
         yield
