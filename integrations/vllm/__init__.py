@@ -1,1 +1,58 @@
-"""The vLLM plugin. vLLM loads this module in every process, so until the switch is on it imports nothing."""
+"""The vLLM plugin's entry points. vLLM calls them in every process, so with the switch off they import nothing."""
+
+import os
+from importlib.util import find_spec
+
+SWITCH = "DSA_INDEXER"
+PLUGIN_NAME = "dsa_indexer"
+CPU_PLATFORM = "dsa_indexer.integrations.vllm.cpu.platform.RehearsalPlatform"
+
+
+def general_plugin() -> None:
+    """Puts the indexer into the platform that vLLM chose."""
+    if _mode() == "0":
+        return
+    from vllm.platforms import current_platform
+
+    kind = type(current_platform)
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    if name == CPU_PLATFORM:
+        from dsa_indexer.integrations.vllm import cpu
+
+        cpu.install()
+    elif current_platform.is_cuda():
+        from dsa_indexer.integrations.vllm import cuda
+
+        cuda.install()
+    elif current_platform.is_out_of_tree() and current_platform.device_type == "hpu":
+        from dsa_indexer.integrations.vllm import gaudi
+
+        gaudi.install()
+    else:
+        hint = "; VLLM_TARGET_DEVICE=cpu keeps this package's CPU platform out" if current_platform.is_cpu() else ""
+        raise RuntimeError(f"{SWITCH} needs vLLM on CUDA, with vllm-gaudi or on a CPU, got the platform {name}{hint}")
+
+
+def platform_plugin() -> str | None:
+    """Offers the CPU platform where it is asked for, or where vLLM has no accelerator."""
+    mode = _mode()
+    if mode == "0" or (mode == "1" and _has_accelerator()):
+        return None
+    # vLLM's own Triton kernels run in the interpreter. It keeps Triton on without a driver only if no GPU is visible.
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    return CPU_PLATFORM
+
+
+def _mode() -> str:
+    mode = os.environ.get(SWITCH) or "0"
+    if mode not in ("0", "1", "cpu"):
+        raise ValueError(f"{SWITCH} must be 0, 1 or cpu, got {mode!r}")
+    return mode
+
+
+def _has_accelerator() -> bool:
+    if find_spec("vllm_gaudi"):
+        return True
+    from vllm.platforms import builtin_platform_plugins
+
+    return any(detect() for name, detect in builtin_platform_plugins.items() if name != "cpu")

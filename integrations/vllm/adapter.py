@@ -1,0 +1,69 @@
+"""Runs a layer's indexer on vLLM's step, cache and index buffer. Nothing here imports vLLM."""
+
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from dsa_indexer import Cache, Indexer, Plan
+from dsa_indexer.integrations.vllm.step import Step
+from dsa_indexer.warmup import warm_up
+
+Plans = dict[Any, Plan]
+"""Lasts for one forward pass. A step's metadata may last longer: drafts rewrite it in place."""
+
+
+class Adapter:
+    """Serves every layer that has its indexer's config."""
+
+    def __init__(self, indexer: Indexer) -> None:
+        self.indexer = indexer
+        self._prepared = False
+        # Weak, since vLLM frees the cache on which it profiles graphs before it takes the real one.
+        self._caches = WeakTensorKeyDictionary()
+
+    def prepare(self) -> None:
+        """Takes the scratch and compiles the kernels, so that vLLM sizes its cache around both."""
+        if self._prepared:
+            return
+        config, device = self.indexer.config, self.indexer.device
+        if device.type == "cuda":
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("the indexer must run once before a CUDA graph captures it")
+            self.indexer.reserve()
+            pages = torch.zeros((2, config.page_keys, config.head_dim + 4), dtype=torch.uint8, device=device)
+            warm_up(self.indexer, self.indexer.wrap_cache(pages), progress=False)
+        self._prepared = True
+
+    def plan(self, step: Step, plans: Plans) -> Plan:
+        if (self, step) not in plans:
+            captured = self.indexer.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+            plans[self, step] = step.plan(self.indexer, replayed=captured)
+        return plans[self, step]
+
+    def store(self, step: Step, plans: Plans, k: torch.Tensor, pages: torch.Tensor) -> None:
+        if step.num_tokens:
+            self.indexer.store(self.plan(step, plans), k, self._cache(pages))
+
+    def select(
+        self, step: Step, plans: Plans, q: torch.Tensor, weights: torch.Tensor, pages: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        """Writes a row of `out` for each row of `q`: -1 where the step has none to select for."""
+        if step.share is not None:
+            out[step.share.step.num_tokens : len(q)].fill_(-1)
+            q, weights = (values.index_select(0, step.share.rows) for values in (q, weights))
+            step = step.share.step
+        if step.num_tokens:
+            self.indexer.select(self.plan(step, plans), q, weights, self._cache(pages), out=out)
+        else:
+            out[: len(q)].fill_(-1)
+
+    def _cache(self, pages: torch.Tensor) -> Cache:
+        cache = self._caches.get(pages)
+        if cache is None:
+            if self.indexer.backend == "hpu":  # its programs need keys and scales apart, as they are on Gaudi
+                cache = self.indexer.new_cache(len(pages))
+            else:
+                cache = self.indexer.wrap_cache(pages.detach())  # an alias, which does not keep the key alive
+            self._caches[pages] = cache
+        return cache

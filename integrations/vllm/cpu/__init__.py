@@ -1,0 +1,29 @@
+"""The plugin on a CPU: the Gaudi programs, rehearsed in a real server."""
+
+import functools
+
+import torch
+
+from dsa_indexer import IndexerConfig, reference
+from dsa_indexer.backend import E4M3_MAX
+from dsa_indexer.integrations.vllm import support
+
+
+@functools.cache
+def install() -> None:
+    support.check_release()
+    from vllm.model_executor.models import deepseek_v2
+
+    from dsa_indexer.integrations.vllm import seams
+
+    seams.install()
+    deepseek_v2.per_token_group_quant_fp8 = _quantize_queries
+    # vLLM's worker binds memory to a NUMA node through a kernel that only its CPU builds have.
+    if not hasattr(torch.ops._C, "init_cpu_memory_env"):
+        torch.library.define("_C::init_cpu_memory_env", "(int[] nodes) -> ()")
+        torch.library.impl("_C::init_cpu_memory_env", "default", lambda nodes: None)
+
+
+def _quantize_queries(q: torch.Tensor, group_size: int, **layout: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """In place of vLLM's kernel, which Triton's interpreter runs a head at a time and rounds wrongly."""
+    return reference.quantize(IndexerConfig(), q, E4M3_MAX)

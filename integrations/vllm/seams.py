@@ -1,0 +1,131 @@
+"""Where the indexer enters vLLM, on CUDA and on a CPU: its metadata builder, its layer and its function."""
+
+import functools
+import inspect
+import sys
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.config import get_current_vllm_config
+from vllm.forward_context import get_forward_context
+from vllm.logger import init_logger
+from vllm.model_executor.layers import sparse_attn_indexer as stock
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import _resolve_layer_name
+from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend, DeepseekV32IndexerMetadataBuilder
+
+import dsa_indexer
+from dsa_indexer import Indexer, IndexerConfig
+from dsa_indexer.integrations.vllm.adapter import Adapter, Plans
+from dsa_indexer.integrations.vllm.settings import indexer_config
+from dsa_indexer.integrations.vllm.step import Step
+
+DIRECT_CALLER = "vllm.models.deepseek_v32.attention"
+PARAMETERS = tuple(inspect.signature(stock.sparse_attn_indexer).parameters)
+
+logger = init_logger("vllm.dsa_indexer")  # vLLM shows only the loggers under its own
+_adapters: "weakref.WeakValueDictionary[IndexerConfig, Adapter]" = weakref.WeakValueDictionary()
+
+
+@functools.cache
+def install() -> torch.library.Library:
+    """The library is returned for the cache to keep: its kernel lasts as long as it does."""
+    stock.SparseAttnIndexer.register_oot(IndexerOp)
+    stock.has_deep_gemm = lambda: True  # only the layer's constructor asks, on behalf of the kernels replaced here
+    stock.sparse_attn_indexer = sparse_attn_indexer
+    if DIRECT_CALLER in sys.modules:  # otherwise it will import the replacement
+        vars(sys.modules[DIRECT_CALLER])["sparse_attn_indexer"] = sparse_attn_indexer
+    DeepseekV32IndexerBackend.get_builder_cls = staticmethod(lambda: StepBuilder)
+    # The operator keeps vLLM's name, at which torch.compile splits piecewise graphs.
+    library = torch.library.Library("vllm", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+        library.impl("sparse_attn_indexer", sparse_attn_indexer, current_platform.dispatch_key, allow_override=True)
+    return library
+
+
+def adapter_for(vllm_config: Any, block_size: int, compress_ratio: int) -> Adapter:
+    """One for all layers alike, a draft model's too."""
+    limits = {"block_size": block_size, "compress_ratio": compress_ratio}
+    if vllm_config.parallel_config.tensor_parallel_size > 1:
+        limits["max_num_seqs"] = 2 * vllm_config.scheduler_config.max_num_seqs  # a rank has two pieces of a prefill
+    config = indexer_config(vllm_config, **limits)
+    adapter = _adapters.get(config)
+    if adapter is None:
+        sibling = next((other.indexer for other in _adapters.values()), None)
+        indexer = Indexer(config, current_platform.device_type, share_scratch_with=sibling)
+        adapter = _adapters[config] = Adapter(indexer)
+        logger.info(
+            "dsa-indexer %s is active: %s back end (%s), top-%d, %d tokens a step, %g MiB of scratch",
+            *(dsa_indexer.__version__, indexer.backend, indexer.reason.rpartition(": ")[2]),
+            *(config.topk, config.max_num_batched_tokens, config.max_scratch_mb),
+        )
+    return adapter
+
+
+def current_plans() -> Plans:
+    return get_forward_context().additional_kwargs.setdefault(__name__, {})
+
+
+class StepBuilder(DeepseekV32IndexerMetadataBuilder):
+    """Adds what vLLM's metadata leaves out: the requests' boundaries, and the lengths that the host knows."""
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+        metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
+        step = Step.of(common_attn_metadata, speculating=self.vllm_config.speculative_config is not None)
+        split = metadata.prefill and metadata.prefill.shardq_split
+        metadata.dsa_step = step.shared_out(split.num_decode_tokens, split.local_token_ids) if split else step
+        return metadata
+
+
+class IndexerOp(stock.SparseAttnIndexer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Blocks of any other size are split into these, so this holds before vLLM has settled its own.
+        (block_size,) = self.k_cache.get_attn_backend().get_supported_kernel_block_sizes()
+        self.k_cache.dsa_adapter = adapter_for(get_current_vllm_config(), block_size, self.compress_ratio)
+
+    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self.forward_cuda(*args, **kwargs)  # which only calls the operator, on any device
+
+
+def _by_name(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Gives a function vLLM's own order of arguments."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return function(**dict(zip(PARAMETERS, args, strict=False)), **kwargs)
+
+    return call
+
+
+@eager_break_during_capture
+@_by_name
+def sparse_attn_indexer(
+    *,
+    k_cache_prefix: Any,
+    q_quant: torch.Tensor,
+    k: torch.Tensor,
+    weights: torch.Tensor,
+    topk_indices_buffer: torch.Tensor,
+    skip_k_cache_insert: bool,
+    dense_mha_metadata_layer_name: Any,
+    **fixed_at_start_up: Any,
+) -> torch.Tensor:
+    context, prefix = get_forward_context(), _resolve_layer_name(k_cache_prefix)
+    layer = context.no_compile_layers[prefix]
+    adapter: Adapter = layer.dsa_adapter
+    adapter.prepare()
+    if not isinstance(context.attn_metadata, dict):  # a profile run
+        return topk_indices_buffer
+    step, plans = context.attn_metadata[prefix].dsa_step, current_plans()
+    if not skip_k_cache_insert:
+        adapter.store(step, plans, k, layer.kv_cache)
+    attention = context.attn_metadata.get(_resolve_layer_name(dense_mha_metadata_layer_name))
+    if not stock.should_skip_indexer_scoring(attention, context.cudagraph_runtime_mode):
+        adapter.select(step, plans, q_quant, weights, layer.kv_cache, topk_indices_buffer)
+    return topk_indices_buffer

@@ -1,0 +1,54 @@
+"""What the CUDA and CPU adapters cannot serve. A server that asks for it stops before it loads any weights."""
+
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from typing import Any
+
+from dsa_indexer.integrations.vllm import SWITCH
+from dsa_indexer.integrations.vllm.settings import indexer_config
+
+RELEASE = "0.35"
+INDEXER_KEYS = ("index_topk", "index_n_heads", "index_kpool", "sparse_config")
+
+
+def check_release() -> None:
+    installed = version("vllm")
+    if installed.split(".")[:2] != RELEASE.split("."):
+        raise RuntimeError(f"{SWITCH} needs vLLM {RELEASE} on CUDA and on a CPU, got {installed}")
+
+
+def has_indexer(vllm_config: Any) -> bool:
+    return any(getattr(vllm_config.model_config.hf_text_config, key, None) for key in INDEXER_KEYS)
+
+
+def is_target(vllm_config: Any) -> bool:
+    """Whether this is the served model's config. vLLM also makes some with no model, and some for a draft model."""
+    model, speculation = vllm_config.model_config, vllm_config.speculative_config
+    return model is not None and (speculation is None or model is speculation.target_model_config)
+
+
+def obstacles(vllm_config: Any, architectures: Sequence[str]) -> Iterator[str]:
+    """Those of any device."""
+    parallel, attention = vllm_config.parallel_config, vllm_config.attention_config
+    if (architecture := vllm_config.model_config.architecture) not in architectures:
+        yield f"the architecture must be one of {', '.join(architectures)}, got {architecture}"
+    else:
+        indexer_config(vllm_config, block_size=256)  # raises for a geometry or a budget out of bounds
+    for kind in ("decode", "prefill"):
+        if (size := getattr(parallel, f"{kind}_context_parallel_size")) > 1:
+            yield f"--{kind}-context-parallel-size must be 1, got {size}"
+    if parallel.use_ubatching:
+        yield "micro-batches (--enable-dbo, --ubatch-size) must be off, since they would share the indexer's scratch"
+    for name, allowed in (
+        ("indexer_kv_dtype", ("auto", "fp8")),
+        ("indexer_logits_dtype", ("auto", "float32")),
+        ("sparse_mla_shard_q_mode", ("default",)),
+    ):
+        if (value := getattr(attention, name)) not in allowed:
+            yield f"--attention-config.{name} must be {' or '.join(allowed)}, got {value}"
+
+
+def refuse(reasons: Sequence[str]) -> None:
+    if reasons:
+        lines = "".join(f"\n  {reason}" for reason in reasons)
+        raise ValueError(f"dsa-indexer cannot serve these settings. Change them, or unset {SWITCH}:{lines}")
