@@ -1,0 +1,5 @@
+"""Puts the indexer inside a transformers model. docs/transformers.md is the manual."""
+
+from dsa_indexer.integrations.transformers.swap import disable, enable
+
+__all__ = ["disable", "enable"]

@@ -1,0 +1,1 @@
+"""The transformers integration, against whichever release of transformers is on the path."""
