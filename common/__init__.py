@@ -3,6 +3,7 @@
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.indexer import Indexer
+from dsa_indexer.layers import SparseLayer, sparse_layers
 from dsa_indexer.plan import Plan
 from dsa_indexer.vllm_planning import kv_spans_from_batches, split_indexer_prefill_chunks, split_prefill_chunks
 
@@ -13,7 +14,9 @@ __all__ = [
     "Indexer",
     "IndexerConfig",
     "Plan",
+    "SparseLayer",
     "kv_spans_from_batches",
+    "sparse_layers",
     "split_indexer_prefill_chunks",
     "split_prefill_chunks",
 ]

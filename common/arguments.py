@@ -78,6 +78,20 @@ class LayerArguments:
             return out[:rows, :columns]
         return out if height == rows else out[:rows]
 
+    def grouped_result(self, out: torch.Tensor | None, rows: int, groups: int, columns: int) -> torch.Tensor:
+        """As `result`, with an axis of head groups."""
+        if out is None:
+            return torch.empty((rows, groups, columns), dtype=torch.int32, device=self._device)
+        checks.tensor("out", out, ("tokens", groups, "topk"), (torch.int32,), self._device)
+        if out.shape[0] < rows or out.shape[2] < columns:
+            raise ValueError(f"out must be at least [{rows}, {groups}, {columns}], got {list(out.shape)}")
+        out, reach = out[:rows, :, :columns], 0
+        for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+            if size > 1 and stride <= reach and out.numel():
+                raise ValueError(f"out must not overlap itself, got strides {out.stride()}")
+            reach += stride * (size - 1)
+        return out
+
     def _cache(self, plan: Plan, cache: Cache) -> None:
         if not isinstance(cache, Cache):
             raise TypeError(f"cache must come from new_cache or wrap_cache, got {type(cache).__name__}")

@@ -1,12 +1,14 @@
 """What the `Indexer` asks of a back end. Arguments arrive checked."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig
+from dsa_indexer.key_shard import KeyShard
 from dsa_indexer.plan import BlockStep, DeviceStep, HostStep, Plan, Schedule
 
 E4M3_MAX = 448.0
@@ -42,6 +44,7 @@ class WarmupStep(NamedTuple):
     schedule: Schedule
     every_dtype: bool  # whether the inputs' dtypes change what it compiles
     strided: bool = False  # whether q should be, so that it is never passed on as it is
+    variant: Any = None  # which of a wrapper's paths it takes
 
 
 class Backend(ABC):
@@ -50,6 +53,7 @@ class Backend(ABC):
     fp8_max = E4M3_MAX
     wants_pad_block = False
     compiles = False
+    key_shard = KeyShard()  # the part of each request that the cache holds
     needs_inference_mode = True  # if not, `store` and `select` run in the caller's mode, on tensors made in any
 
     def __init__(self, config: IndexerConfig, device: torch.device, scratch: Scratch) -> None:
@@ -76,6 +80,10 @@ class Backend(ABC):
     def warmup_steps(self, token_totals: list[int]) -> list[WarmupStep]:
         """Reaches every shape that a step can, and those of steps padded to `token_totals`."""
         return []
+
+    def warmup_plan(self, plan: Plan, step: WarmupStep) -> Plan:
+        """Makes a plan of `step.tokens` rows of padding run that step."""
+        return replace(plan, schedule=step.schedule)
 
     def warmup_graphs(self, token_totals: list[int]) -> int:
         """How many graphs or kernels those steps compile."""

@@ -6,7 +6,7 @@ import torch
 
 from dsa_indexer import checks
 from dsa_indexer.checks import FP8
-from dsa_indexer.config import IndexerConfig
+from dsa_indexer.config import IndexerConfig, has_scales
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class Cache:
     keys: torch.Tensor
     """A view, [blocks, keys a block, head_dim]."""
     scales: torch.Tensor | None
-    """A view, FP32 [blocks, keys a block]. A BF16 cache has none."""
+    """A view, FP32 [blocks, keys a block]. BF16 and unscaled keys have none."""
 
 
 def key_dtype(config: IndexerConfig) -> torch.dtype:
@@ -33,7 +33,7 @@ def allocate(config: IndexerConfig, device: torch.device, num_blocks: int, with_
     num_blocks = checks.integer("num_blocks", num_blocks, 1, _most_blocks(config) - 1)
     shape = (num_blocks + with_pad_block, config.page_keys)
     keys = torch.zeros((*shape, config.head_dim), dtype=key_dtype(config), device=device)
-    scales = torch.zeros(shape, dtype=torch.float32, device=device) if config.cache_dtype == "fp8" else None
+    scales = torch.zeros(shape, dtype=torch.float32, device=device) if has_scales(config) else None
     return wrap(config, device, keys, scales, num_blocks if with_pad_block else None)
 
 
@@ -42,10 +42,13 @@ def wrap(
 ) -> Cache:
     quantised = config.cache_dtype == "fp8"
     checks.tensor("keys", keys, None, (FP8, torch.uint8) if quantised else (torch.bfloat16,), device)
-    if not quantised and scales is not None:
-        raise ValueError("scales must be None for a BF16 cache, got a tensor")
+    if not has_scales(config) and scales is not None:
+        raise ValueError(f"scales must be None for {'unscaled keys' if quantised else 'a BF16 cache'}, got a tensor")
+    mxfp4_row = config.head_dim // 2 + config.head_dim // 32
+    if keys.dtype == torch.uint8 and config.head_dim % 32 == 0 and keys.shape[-1:] == (mxfp4_row,):
+        raise ValueError(f"keys has the {mxfp4_row}-byte rows of an MXFP4 cache, which is not supported; use FP8")
     tensors: tuple[torch.Tensor, ...]
-    if quantised and scales is None:
+    if has_scales(config) and scales is None:
         if keys.dtype == FP8:
             raise ValueError("scales must be given with FP8 keys, got None; only vLLM's uint8 layout holds its own")
         tensors = (_paged("keys", keys, config.page_keys, config.head_dim + 4),)
@@ -68,12 +71,18 @@ def split_views(config: IndexerConfig, tensors: tuple[torch.Tensor, ...]) -> tup
     """The keys and scales within a cache's tensors. In vLLM's layout a page holds all its keys, then all its scales."""
     if config.cache_dtype == "bf16":
         return tensors[0], None
-    if len(tensors) == 2:
-        return tensors[0] if tensors[0].dtype == FP8 else tensors[0].view(FP8), tensors[1]
+    if len(tensors) == 2 or not has_scales(config):
+        keys = tensors[0] if tensors[0].dtype == FP8 else tensors[0].view(FP8)
+        return keys, tensors[1] if len(tensors) == 2 else None
     pages = tensors[0].view(tensors[0].shape[0], -1)
     key_bytes = config.page_keys * config.head_dim
     keys = pages[:, :key_bytes].view(FP8).view(-1, config.page_keys, config.head_dim)
     return keys, pages[:, key_bytes:].view(torch.float32)
+
+
+def unit_scales(keys: torch.Tensor) -> torch.Tensor:
+    """What back ends get with unscaled keys."""
+    return torch.ones(keys.shape[:2], dtype=torch.float32, device=keys.device)
 
 
 def _most_blocks(config: IndexerConfig) -> int:

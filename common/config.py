@@ -1,15 +1,15 @@
 """A model's indexer geometry and a server's limits."""
 
+import copy
 import math
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 from dsa_indexer import checks
 from dsa_indexer.intmath import ceil_div
-from dsa_indexer.models import model_fields
+from dsa_indexer.models import Model, model_fields
 
 BUDGET_VARIABLE = "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB"
 DEFAULT_BUDGET_MB = 512
@@ -47,14 +47,28 @@ class IndexerConfig:
     num_speculative_tokens: int = 0
     max_num_prefill_seqs: int | None = None
     pad: bool = True
+    selects: str = "keys"
+    select_tail: bool = True
+    head_groups: int | None = None
+    _budget_share: ClassVar[float] = 1  # less in a derived config
 
     def __post_init__(self) -> None:
         for name, (low, high) in INTEGER_LIMITS.items():
             object.__setattr__(self, name, checks.integer(name, getattr(self, name), low, high))
         if self.max_num_prefill_seqs is not None:
             checks.integer("max_num_prefill_seqs", self.max_num_prefill_seqs, 1, self.max_num_seqs)
+        if self.head_groups is not None:
+            object.__setattr__(self, "head_groups", checks.integer("head_groups", self.head_groups, 1, self.num_heads))
+            if self.num_heads % self.head_groups:
+                raise ValueError(f"head_groups must divide num_heads ({self.num_heads}), got {self.head_groups}")
+        if self.cache_dtype == "mxfp4":
+            raise ValueError("cache_dtype must be one of 'fp8', 'bf16', got 'mxfp4': MXFP4 caches are not supported")
+        checks.choice("selects", self.selects, ("keys", "pools", "regions"))
+        checks.choice("select_tail", self.select_tail, (True, False))
+        if not self.select_tail and self.selects != "pools":
+            raise ValueError(f"select_tail=False needs selects='pools', got selects={self.selects!r}")
         checks.choice("cache_dtype", self.cache_dtype, ("fp8", "bf16"))
-        checks.choice("scale_format", self.scale_format, ("ue8m0", "fp32"))
+        checks.choice("scale_format", self.scale_format, ("ue8m0", "fp32", "none"))
         checks.choice("pad", self.pad, (True, False))
         if self.block_size % self.compress_ratio:
             raise ValueError(
@@ -71,7 +85,7 @@ class IndexerConfig:
         object.__setattr__(self, "max_scratch_mb", _budget_mb(self.max_scratch_mb))
 
     @classmethod
-    def from_model(cls, model: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any) -> "IndexerConfig":
+    def from_model(cls, model: Model, **overrides: Any) -> "IndexerConfig":
         """The config for a preset, a model folder, a config.json, its parsed contents or a Hugging Face id."""
         variants = model_fields(model)
         if len(variants) > 1 and "compress_ratio" not in overrides:
@@ -87,7 +101,25 @@ class IndexerConfig:
     @property
     def page_bytes(self) -> int:
         """Bytes that one block takes in one layer's cache."""
-        return self.page_keys * (self.head_dim + 4 if self.cache_dtype == "fp8" else 2 * self.head_dim)
+        if self.cache_dtype == "bf16":
+            return self.page_keys * 2 * self.head_dim
+        return self.page_keys * (self.head_dim + 4 * has_scales(self))
+
+
+def derived(config: IndexerConfig, **changes: Any) -> IndexerConfig:
+    """The config of a back end within a wrapper. It may pass the limits that hold for users."""
+    config = copy.copy(config)
+    for name, value in changes.items():
+        object.__setattr__(config, name, value)
+    return config
+
+
+def with_budget_share(config: IndexerConfig, share: float) -> IndexerConfig:
+    return derived(config, _budget_share=config._budget_share * share)
+
+
+def has_scales(config: IndexerConfig) -> bool:
+    return config.cache_dtype == "fp8" and config.scale_format != "none"
 
 
 def max_keys(config: IndexerConfig) -> int:
@@ -105,11 +137,11 @@ def decode_tokens(config: IndexerConfig) -> int:
 
 def budget_bytes(config: IndexerConfig) -> int:
     assert config.max_scratch_mb is not None  # resolved in __post_init__
-    return int(config.max_scratch_mb * 2**20)
+    return int(config.max_scratch_mb * 2**20 * config._budget_share)
 
 
 def budget_error(config: IndexerConfig, backend: str, needed_bytes: int) -> ValueError:
-    needed_mb = math.ceil(needed_bytes / 2**20 * 100) / 100
+    needed_mb = math.ceil(needed_bytes / config._budget_share / 2**20 * 100) / 100
     return ValueError(
         f"max_scratch_mb must be at least {needed_mb} for this geometry on the {backend} back end, "
         f"got {config.max_scratch_mb}"

@@ -11,12 +11,12 @@ from dsa_indexer.backend import Backend
 from dsa_indexer.config import MAX_STEP_TOKENS, decode_tokens, max_blocks
 from dsa_indexer.intmath import ceil_div
 from dsa_indexer.plan import BlockStep, DeviceStep, HighestUsed, Plan, Rows
-from dsa_indexer.rows import iota, key_slots, own_copy, running_count, take, visible_keys
+from dsa_indexer.rows import iota, keeps_seen_tokens, key_slots, own_copy, running_count, take, visible_keys
 
 Arguments = ParamSpec("Arguments")
 
 
-def _refreshable(make_plan: Callable[Arguments, Plan]) -> Callable[Arguments, Plan]:
+def refreshable(make_plan: Callable[Arguments, Plan]) -> Callable[Arguments, Plan]:
     """Plans outside inference mode, whose tensors a caller's compiled function could not update in any other mode."""
 
     @functools.wraps(make_plan)
@@ -29,7 +29,7 @@ def _refreshable(make_plan: Callable[Arguments, Plan]) -> Callable[Arguments, Pl
     return call
 
 
-@_refreshable
+@refreshable
 def plan_from_lengths(
     backend: Backend,
     owner: str,
@@ -41,7 +41,7 @@ def plan_from_lengths(
     max_seq_len: int,
     slot_mapping: torch.Tensor | None,
 ) -> Plan:
-    config, device = backend.config, backend.device
+    config, device, shard = backend.config, backend.device, backend.key_shard
     checks.tensor("seq_lens", seq_lens, ("requests",), checks.INTEGERS, device)
     requests = checks.integer("len(seq_lens)", seq_lens.shape[0], 1)
     checks.tensor("query_start_loc", query_start_loc, (requests + 1,), checks.INTEGERS, device)
@@ -49,7 +49,7 @@ def plan_from_lengths(
     num_tokens = checks.integer("num_tokens", num_tokens, 1, MAX_STEP_TOKENS)
     max_query_len = min(checks.integer("max_query_len", max_query_len, 1), num_tokens)
     max_seq_len = checks.integer("max_seq_len", max_seq_len, 1, config.max_model_len)
-    blocks = ceil_div(max_seq_len, config.block_size)
+    blocks = ceil_div(shard.most(max_seq_len), config.block_size)
     if block_table.shape[0] < requests or block_table.shape[1] < blocks:
         raise ValueError(
             f"block_table must be at least [{requests}, {blocks}] for max_seq_len={max_seq_len}, "
@@ -68,7 +68,7 @@ def plan_from_lengths(
     decoding = take(starts[1:] - starts[:-1], request) <= decode_tokens(config)
 
     table = own_copy(block_table[:requests, :blocks])
-    slots = key_slots(config, table, request, seen_tokens, mapping)
+    slots = key_slots(config, table, request, shard.count_if_newest(seen_tokens), mapping)
     max_keys = max_seq_len // config.compress_ratio
     return Plan(
         owner=owner,
@@ -76,11 +76,12 @@ def plan_from_lengths(
         min_tokens=num_tokens,
         max_query_len=max_query_len,
         max_keys=max_keys,
-        rows=Rows(torch.where(real, request, -1), visible_keys(config, seen_tokens), slots, decoding.int()),
+        rows=Rows(torch.where(real, request, -1), visible_keys(config, shard, seen_tokens), slots, decoding.int()),
         block_table=table,
         table_blocks=starts.new_full((1,), blocks),
         schedule=backend.schedule_device(DeviceStep(starts, num_tokens, max_query_len, max_keys)),
         highest=HighestUsed(),
+        seen_tokens=seen_tokens if keeps_seen_tokens(config, shard) else None,
     )
 
 
@@ -117,7 +118,7 @@ def plan_from_block_list(
     entries = torch.where(nth_full < listed, nth_full, unfinished)
 
     table = take(blocks, entries)
-    visible = visible_keys(config, seen_tokens)
+    visible = visible_keys(config, backend.key_shard, seen_tokens)
     slots = key_slots(config, table, request, seen_tokens, slot_mapping.reshape(-1).int())
     max_keys = max_seq_len // config.compress_ratio
     return Plan(
@@ -131,6 +132,7 @@ def plan_from_block_list(
         table_blocks=blocks.new_full((1,), width),
         schedule=backend.schedule_blocks(BlockStep(blocks, owners, entries, visible, max_keys)),
         highest=HighestUsed(),
+        seen_tokens=seen_tokens if keeps_seen_tokens(config, backend.key_shard) else None,
     )
 
 

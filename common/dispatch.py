@@ -7,6 +7,7 @@ import torch
 from dsa_indexer import checks
 from dsa_indexer.backend import Backend, Scratch
 from dsa_indexer.config import IndexerConfig
+from dsa_indexer.portable import Portable
 from dsa_indexer.reference import ReferenceBackend
 
 BACKENDS = ("hpu", "cuda", "reference")
@@ -36,6 +37,14 @@ def choose_device(device: str | torch.device) -> tuple[torch.device, str]:
     else:
         chosen = torch.device("cpu")
     return chosen, f"{kind} was asked for"
+
+
+def portable_for(device: torch.device) -> Portable:
+    from dsa_indexer.hpu import gaudi
+
+    if not gaudi.drives(device):
+        return Portable()
+    return Portable(gaudi.cast_to_fp8, gaudi.mark_step if gaudi.is_lazy() else None)
 
 
 def create_backend(

@@ -9,7 +9,7 @@ from dsa_indexer.checks import HostIntegers
 from dsa_indexer.config import MAX_STEP_TOKENS, IndexerConfig, decode_tokens
 from dsa_indexer.intmath import ceil_div
 from dsa_indexer.plan import HighestUsed, HostStep, Plan, Rows
-from dsa_indexer.rows import own_copy
+from dsa_indexer.rows import competing_tokens, keeps_seen_tokens, own_copy
 
 
 def plan_from_host(
@@ -21,7 +21,7 @@ def plan_from_host(
     num_tokens: int | None,
     slot_mapping: HostIntegers | None,
 ) -> Plan:
-    config = backend.config
+    config, shard = backend.config, backend.key_shard
     step = checked_step(config, query_lens, seq_lens)
     tokens = int(step.query_lens.sum())
     if num_tokens is None:
@@ -29,18 +29,20 @@ def plan_from_host(
     else:
         padded = checks.integer("num_tokens", num_tokens, tokens, MAX_STEP_TOKENS)
     longest = int(step.seq_lens.max(initial=0, where=step.query_lens > 0))
-    blocks = ceil_div(longest, config.block_size)
+    blocks = ceil_div(shard.most(longest), config.block_size)
     table, highest_block = _own_table(backend, step, block_table, blocks)
     mapping = _checked_mapping(backend, slot_mapping, tokens)
     host_mapping = mapping if isinstance(mapping, np.ndarray) else None
 
     # All that the host can work out goes up in one copy: a launch costs as much as a pass over every token.
     request_ids, seen_tokens, decoding = _expand(config, step, tokens, padded)
-    visible = seen_tokens // config.compress_ratio
-    slots = _slots(config, table, request_ids, seen_tokens, visible, host_mapping)
+    visible = shard.count(competing_tokens(config, seen_tokens)) // config.compress_ratio
+    slots = _slots(config, table, request_ids, shard.count_if_newest(seen_tokens), host_mapping)
     on_host = [table] if isinstance(table, np.ndarray) else []
-    arrays = [np.array([blocks], dtype=np.int32), request_ids, visible, decoding, *slots, *on_host]
+    seen = [seen_tokens] if keeps_seen_tokens(config, shard) else []
+    arrays = [np.array([blocks], dtype=np.int32), request_ids, visible, decoding, *slots, *on_host, *seen]
     table_blocks, *uploaded = upload_all(arrays, backend.device)
+    own_seen = uploaded.pop() if seen else None
     own_table = uploaded.pop() if isinstance(table, np.ndarray) else table
     rows = Rows(uploaded[0], uploaded[1], _finish_slots(config, own_table, uploaded[3:], mapping), uploaded[2])
     given_slots = host_mapping is not None and config.compress_ratio == 1
@@ -55,6 +57,7 @@ def plan_from_host(
         table_blocks=table_blocks,
         schedule=backend.schedule_host(step),
         highest=HighestUsed(highest_block, int(slots[0].max(initial=-1)) if given_slots else -1),
+        seen_tokens=own_seen,
     )
 
 
@@ -151,7 +154,9 @@ def _own_table(
     # Spare entries stay uninitialised: like those past a request's last block, they may hold anything.
     host_table = np.empty(shape, dtype=np.int32)
     host_table[:requests, :blocks] = block_table.numpy()[:requests, :blocks]
-    used_blocks = np.where(step.query_lens > 0, -(-step.seq_lens // backend.config.block_size), 0)
+    used_blocks = np.where(
+        step.query_lens > 0, -(-backend.key_shard.count(step.seq_lens) // backend.config.block_size), 0
+    )
     return host_table, highest_block(host_table, used_blocks)
 
 
@@ -177,7 +182,6 @@ def _slots(
     table: np.ndarray | torch.Tensor,
     request_ids: np.ndarray,
     seen_tokens: np.ndarray,
-    visible: np.ndarray,
     mapping: np.ndarray | None,
 ) -> list[np.ndarray]:
     """`rows.key_slots` on the host. For a table on the device: offsets, table entries and what to multiply those by."""
@@ -188,9 +192,10 @@ def _slots(
         if config.compress_ratio == 1:
             return [np.where(stored, given, -1)]
         stored &= given >= 0
+    key = seen_tokens - 1
     if config.compress_ratio > 1:
-        stored &= visible * config.compress_ratio == seen_tokens
-    key = visible - 1
+        key //= config.compress_ratio
+        stored &= (key + 1) * config.compress_ratio == seen_tokens
     column = key // config.page_keys
     offset = np.where(stored, key - column * config.page_keys, -1)
     entry, factor = (request_ids * table.shape[1] + column) * stored, stored * np.int32(config.page_keys)

@@ -7,40 +7,85 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from dsa_indexer import checks
+
+Model = str | os.PathLike[str] | Mapping[str, Any]
+
 V4_INDEXER_RATIO, V4_BLOCK_SIZE = 4, 256
-PRESETS: dict[str, dict[str, int]] = {
-    "deepseek-v3.2": {"num_heads": 64, "head_dim": 128, "topk": 2048, "block_size": 128, "max_model_len": 163840},
-    "deepseek-v4": {
-        "num_heads": 64,
-        "head_dim": 128,
-        "topk": 512,
-        "block_size": V4_BLOCK_SIZE,
-        "max_model_len": 1048576,
-        "compress_ratio": V4_INDEXER_RATIO,
-    },
-    "glm-5": {"num_heads": 32, "head_dim": 128, "topk": 2048, "block_size": 128, "max_model_len": 202752},
+POOLS_PER_BLOCK = 64
+REGION_BUDGET_MB = 128
+REGION_DEFAULTS = {
+    "sparse_indexer_num_heads": 16,
+    "proxy_dim": 256,
+    "topk": 512,
+    "region_block_size": 8,
+    "num_provider_groups": 4,
+}
+
+
+def _preset(model_type: str, heads: int, topk: int, context: int | None, **others: Any) -> dict[str, Any]:
+    geometry = {"index_n_heads": heads, "index_head_dim": 128, "index_topk": topk}
+    return {"model_type": model_type, **geometry, "max_position_embeddings": context, **others}
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "deepseek-v3.2": _preset("deepseek_v32", 64, 2048, 163840),
+    "deepseek-v4": _preset("deepseek_v4", 64, 512, 1 << 20),
+    "deepseek-v4.1": _preset("deepseek_v41", 32, 512, None, compress_ratios=[1, 2]),
+    "glm-5": _preset("glm_moe_dsa", 32, 2048, 202752),
+    "glm-5.3-flash": _preset("glm5_next", 32, 2048, 1 << 20, index_kpool=16),
+    "step5": {"model_type": "step5", "sparse_config": REGION_DEFAULTS, "max_position_embeddings": 1 << 20},
 }
 
 GEOMETRY_KEYS = {"num_heads": "index_n_heads", "head_dim": "index_head_dim", "topk": "index_topk"}
-# Reading these models as plain indexers would select the wrong keys without complaint.
+# Passing over these would select the wrong keys without complaint.
 UNSUPPORTED_KEYS = {
-    "index_kpool": "pooled keys",
-    "sparse_config": "region selection",
     "candidate_source_layer_id": "candidate blocks",
+    "step5_sparse_config": "an older layout of regions",
+    "step3p5_sparse_config": "an older layout of regions",
 }
 MAX_CONFIG_BYTES = 16 << 20
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def model_fields(model: str | os.PathLike[str] | Mapping[str, Any]) -> list[dict[str, Any]]:
+def model_fields(model: Model) -> list[dict[str, Any]]:
     """The `IndexerConfig` fields that the model fixes, once for each of its compression ratios."""
+    config, source = read_config(model)
+    for key, feature in UNSUPPORTED_KEYS.items():
+        if config.get(key) not in (None, -1):
+            raise ValueError(f"{source} uses {feature} ({key}), which is not supported")
+    if config.get("indexer_kv_dtype") == "mxfp4":
+        raise ValueError(f"{source} uses an MXFP4 cache (indexer_kv_dtype), which is not supported")
+    variants = _key_fields(config, source) if config.get("sparse_config") is None else [_region_fields(config, source)]
+    context = config.get("max_position_embeddings") or config.get("max_seq_len")
+    return [{**fields, "max_model_len": context} if context else fields for fields in variants]
+
+
+def read_config(model: Model) -> tuple[Mapping[str, Any], str]:
+    """The language model's config, and what errors call it."""
     if isinstance(model, Mapping):
-        return _fields_of(model, "the model")
-    if not isinstance(model, (str, os.PathLike)):
+        config, source = model, "the model"
+    elif not isinstance(model, (str, os.PathLike)):
         raise TypeError(f"model must be a preset, a path, a Hugging Face id or a dict, got {model!r}")
-    if isinstance(model, str) and model.lower() in PRESETS:
-        return [dict(PRESETS[model.lower()])]
-    return _fields_of(_read_json(_locate(os.fspath(model))), os.fspath(model))
+    elif isinstance(model, str) and model.lower() in PRESETS:
+        config, source = PRESETS[model.lower()], f"the preset {model}"
+    else:
+        config, source = _read_json(_locate(os.fspath(model))), os.fspath(model)
+    nested = config.get("text_config")
+    return {**config, **nested} if isinstance(nested, Mapping) else config, source
+
+
+def integers(config: Mapping[str, Any], key: str, source: str) -> list[int]:
+    values = config.get(key) or []
+    if not isinstance(values, (list, tuple)) or not all(type(value) is int for value in values):
+        raise ValueError(f"{key} of {source} must be a list of integers, got {values!r}")
+    return list(values)
+
+
+def v4_ratio(config: Mapping[str, Any]) -> int:
+    """Its layers of other ratios have no indexer."""
+    rates = config.get("compress_rates")
+    return (rates.get("compressed_sparse_attention") if isinstance(rates, Mapping) else None) or V4_INDEXER_RATIO
 
 
 def _locate(model: str) -> Path:
@@ -80,28 +125,59 @@ def _read_json(path: Path) -> Mapping[str, Any]:
     return contents
 
 
-def _fields_of(model: Mapping[str, Any], source: str) -> list[dict[str, Any]]:
-    if isinstance(model.get("text_config"), Mapping):
-        model = {**model, **model["text_config"]}
-    for key, feature in UNSUPPORTED_KEYS.items():
-        if model.get(key) is not None:
-            raise ValueError(f"{source} uses {feature} ({key}), which is not supported")
-    missing = [key for key in GEOMETRY_KEYS.values() if model.get(key) is None]
+def _key_fields(config: Mapping[str, Any], source: str) -> list[dict[str, Any]]:
+    missing = [key for key in GEOMETRY_KEYS.values() if config.get(key) is None]
     if missing:
         raise ValueError(
-            f"{source} (model_type {model.get('model_type')!r}) has no indexer: its config lacks {', '.join(missing)}"
+            f"{source} (model_type {config.get('model_type')!r}) has no indexer: its config lacks {', '.join(missing)}"
         )
-    fields = {field: model[key] for field, key in GEOMETRY_KEYS.items()}
-    if model.get("max_position_embeddings") is not None:
-        fields["max_model_len"] = model["max_position_embeddings"]
-    if model.get("model_type") == "deepseek_v4":
-        rates = model.get("compress_rates")
-        ratio = rates.get("compressed_sparse_attention") if isinstance(rates, Mapping) else None
-        # Its other layers have no indexer.
-        return [{**fields, "compress_ratio": ratio or V4_INDEXER_RATIO, "block_size": V4_BLOCK_SIZE}]
-    if model.get("compress_rates"):
+    fields = {field: config[key] for field, key in GEOMETRY_KEYS.items()}
+    if config.get("index_kpool") is not None:
+        return [{**fields, **_pool_fields(config, source)}]
+    if config.get("model_type") == "deepseek_v4":
+        return [{**fields, "compress_ratio": v4_ratio(config), "block_size": V4_BLOCK_SIZE}]
+    if config.get("compress_rates"):
         raise ValueError(f"{source} has compress_rates, which are read for deepseek_v4 alone")
-    ratios = model.get("compress_ratios") or [1]
-    if not isinstance(ratios, list) or not all(type(ratio) is int for ratio in ratios):
-        raise ValueError(f"compress_ratios of {source} must be a list of integers, got {ratios!r}")
-    return [{**fields, "compress_ratio": ratio} for ratio in sorted({ratio or 1 for ratio in ratios})]  # 0 means 1
+    ratios = set(integers(config, "compress_ratios", source)) - {0}  # a layer of ratio 0 has a sliding window
+    return [{**fields, "compress_ratio": ratio} for ratio in sorted(ratios or {1})]
+
+
+def _pool_fields(config: Mapping[str, Any], source: str) -> dict[str, Any]:
+    size = checks.integer(f"index_kpool of {source}", config["index_kpool"], 1)
+    tokens = checks.integer(f"index_topk of {source}", config["index_topk"], 1)
+    if tokens % size:
+        raise ValueError(f"index_topk of {source} must be a multiple of index_kpool ({size}), got {tokens}")
+    return {
+        "selects": "pools",
+        "topk": tokens // size,
+        "compress_ratio": size,
+        "block_size": POOLS_PER_BLOCK * size,
+        "select_tail": config.get("index_kpool_always_select_tail", True),
+    }
+
+
+def _region_fields(config: Mapping[str, Any], source: str) -> dict[str, Any]:
+    section = config["sparse_config"]
+    if not isinstance(section, Mapping):
+        raise ValueError(f"sparse_config of {source} must be a JSON object, got {section!r}")
+    # Other families use the same key for other kinds of sparse attention.
+    is_step5 = str(config.get("model_type")).startswith("step5") or "proxy_dim" in section
+    if not is_step5 or section.get("enabled") is False:
+        raise ValueError(
+            f"{source} (model_type {config.get('model_type')!r}) has no indexer: its sparse_config is "
+            + ("not enabled" if is_step5 else "not Step5's")
+        )
+    values = {**REGION_DEFAULTS, **{key: value for key, value in section.items() if value is not None}}
+    for key, supported in (("sparse_indexer_num_k_heads", 1), ("compression_method", "csa_block_compress")):
+        if values.get(key, supported) != supported:
+            raise ValueError(f"sparse_config.{key} of {source} must be {supported!r}, got {values[key]!r}")
+    return {
+        "selects": "regions",
+        "num_heads": values["sparse_indexer_num_heads"],
+        "head_groups": values.get("index_tp_size", values["num_provider_groups"]),
+        "head_dim": values["proxy_dim"],
+        "topk": values["topk"],
+        "compress_ratio": values["region_block_size"],
+        "scale_format": "none",
+        "max_scratch_mb": REGION_BUDGET_MB,
+    }

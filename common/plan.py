@@ -59,7 +59,7 @@ class HighestUsed(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """One step's work, for every layer. Made by an `Indexer`; the public part is the four properties."""
+    """One step's work, for every layer. Made by an `Indexer`; the public part is `token_indices` and the four properties."""
 
     owner: str
     kind: str  # "host", "device" or "blocks"
@@ -71,6 +71,11 @@ class Plan:
     table_blocks: torch.Tensor  # int32 [1]: how many of its columns came from the caller
     schedule: Schedule
     highest: HighestUsed
+    seen_tokens: torch.Tensor | None = None  # each row's position plus one, where `visible` does not tell enough
+    token_indices: torch.Tensor | None = None
+    """Where ranks hold different tokens, int32 [padded_tokens]: which of the step's each row is, or -1."""
+    exchange: Any = None  # a sharded host plan's work
+    parts: tuple["Plan", ...] = ()  # a sharded device plan's
 
     @property
     def padded_tokens(self) -> int:
@@ -117,4 +122,6 @@ def _bounds(plan: Plan) -> dict[str, Any]:
 
 
 def _tensors(plan: Plan) -> tuple[torch.Tensor, ...]:
-    return (*plan.rows, plan.block_table, *plan.schedule.tensors)
+    seen = () if plan.seen_tokens is None else (plan.seen_tokens,)
+    parts = (tensor for part in plan.parts for tensor in (*part.rows, *part.schedule.tensors))
+    return (*plan.rows, plan.block_table, *seen, *plan.schedule.tensors, *parts)

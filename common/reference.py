@@ -14,7 +14,7 @@ def quantize(config: IndexerConfig, x: torch.Tensor, fp8_max: float) -> tuple[to
     if config.cache_dtype == "bf16" or x.dtype == FP8:
         return x.bfloat16() if config.cache_dtype == "bf16" else x, torch.ones(x.shape[:-1], device=x.device)
     scale = x.float().abs().amax(-1).clamp(min=MIN_AMAX).double() / fp8_max
-    scale = (scale.log2().ceil().exp2() if config.scale_format == "ue8m0" else scale).float()
+    scale = (scale if config.scale_format == "fp32" else scale.log2().ceil().exp2()).float()
     return (x.float() / scale[..., None]).clamp(-fp8_max, fp8_max).to(FP8), scale
 
 

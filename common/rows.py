@@ -1,8 +1,11 @@
 """The row arithmetic that every kind of plan shares, in operators that Gaudi documents."""
 
+from typing import Any
+
 import torch
 
 from dsa_indexer.config import IndexerConfig
+from dsa_indexer.key_shard import KeyShard
 
 
 def take(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
@@ -41,8 +44,17 @@ def floor_div(values: torch.Tensor, divisor: int) -> torch.Tensor:
     return torch.bitwise_right_shift(values, divisor.bit_length() - 1) if divisor > 1 else values
 
 
-def visible_keys(config: IndexerConfig, seen_tokens: torch.Tensor) -> torch.Tensor:
-    return floor_div(seen_tokens, config.compress_ratio)
+def competing_tokens(config: IndexerConfig, seen_tokens: Any) -> Any:
+    """Those whose keys a row ranks, for an array or a tensor. A token that closes its own region does not rank it."""
+    return (seen_tokens - 1).clip(0) if config.selects == "regions" else seen_tokens
+
+
+def visible_keys(config: IndexerConfig, shard: KeyShard, seen_tokens: torch.Tensor) -> torch.Tensor:
+    return floor_div(shard.count(competing_tokens(config, seen_tokens)), config.compress_ratio)
+
+
+def keeps_seen_tokens(config: IndexerConfig, shard: KeyShard) -> bool:
+    return config.selects != "keys" or shard.ranks > 1
 
 
 def key_slots(
@@ -52,14 +64,14 @@ def key_slots(
     seen_tokens: torch.Tensor,
     slot_mapping: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Where each token's key goes, or -1. `seen_tokens` is its position plus one, and 0 for padding."""
+    """Where each token's key goes, or -1. `seen_tokens` is its position in this cache plus one, else 0."""
     stored = seen_tokens > 0
     if slot_mapping is not None:
         stored = stored & (slot_mapping >= 0)
         if config.compress_ratio == 1:
             return torch.where(stored, slot_mapping, -1)
     # Under compression only the mapping's sign is read, so token slots and key slots serve alike.
-    visible = visible_keys(config, seen_tokens)
+    visible = floor_div(seen_tokens, config.compress_ratio)
     if config.compress_ratio > 1:
         stored = stored & (visible * config.compress_ratio == seen_tokens)
     key = visible - 1

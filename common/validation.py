@@ -47,8 +47,11 @@ def read_highest(config: IndexerConfig, plan: Plan) -> HighestUsed:
     return HighestUsed(block, int(_read(plan.slots).max(initial=-1)))
 
 
-def check_indices(plan: Plan, indices: torch.Tensor) -> None:
-    positions, visible = _read(indices), _read(plan.visible)[: len(indices)]
+def check_indices(config: IndexerConfig, plan: Plan, indices: torch.Tensor) -> None:
+    positions, visible = _read(indices.flatten(1)), _read(plan.visible)[: len(indices)]
+    if plan.seen_tokens is not None:  # they may name another rank's key, or the current region
+        seen = _read(plan.seen_tokens)[: len(indices)]
+        visible = -(-seen // config.compress_ratio) if config.selects == "regions" else seen // config.compress_ratio
     for row in np.flatnonzero(((positions < -1) | (positions >= visible[:, None])).any(1))[:1]:
         checks.within(f"indices[{row}]", positions[row], -1, visible[row] - 1)
 

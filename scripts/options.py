@@ -20,7 +20,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         "--max-scratch-mb",
         type=float,
         metavar="MIB",
-        help=f"the scratch budget (default: ${BUDGET_VARIABLE}, else {DEFAULT_BUDGET_MB})",
+        help=f"the scratch budget (default: the model's, else ${BUDGET_VARIABLE}, else {DEFAULT_BUDGET_MB})",
     )
     parser.add_argument(
         "--speculative-tokens",
@@ -34,9 +34,9 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 
 def make_configs(args: argparse.Namespace, **limits: Any) -> list[IndexerConfig]:
     """One for each of the model's compression ratios, from the least."""
-    limits.update(
-        max_scratch_mb=args.max_scratch_mb, num_speculative_tokens=args.speculative_tokens, cache_dtype=args.cache_dtype
-    )
+    limits.update(num_speculative_tokens=args.speculative_tokens, cache_dtype=args.cache_dtype)
+    if args.max_scratch_mb is not None:
+        limits["max_scratch_mb"] = args.max_scratch_mb
     return [IndexerConfig(**{**fields, **limits}) for fields in model_fields(args.model)]
 
 

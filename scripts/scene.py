@@ -52,7 +52,7 @@ class Scene:
 
     def _expected_keys(self, request: int, k: torch.Tensor) -> Keys:
         expected = verify.quantized_keys(self.indexer, k)
-        if self.config.scale_format == "ue8m0" or not len(k):
+        if self.config.scale_format != "fp32" or not len(k):
             return expected
         # Dividing by any other scale is inexact, and devices may round a value halfway between two codes either way.
         stored = verify.stored_keys(self.cache, self.table[request], len(k))
@@ -110,11 +110,28 @@ class Scene:
         """Every row must be exactly the top k of `scores` and map to its own slots; some are held against FP64."""
         scores = self.indexer.scores(plan, q, weights, self.cache).cpu()
         slots, indices = self.indexer.to_slots(plan, indices).cpu(), indices.cpu()
-        rows, page_keys = self.rows(query_lens), self.config.page_keys
+        if indices.ndim == 2:
+            self._check_rows(self.rows(query_lens), q, weights, scores, indices, slots)
+            return
+        groups = indices.shape[1]
+        for group, (own_q, own_weights) in enumerate(zip(q.chunk(groups, 1), weights.chunk(groups, 1), strict=True)):
+            results = (tensor[:, group] for tensor in (scores, indices, slots))
+            self._check_rows(self.rows(query_lens), own_q, own_weights, *results)
+
+    def _check_rows(
+        self,
+        rows: list[tuple[int, int]],
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        scores: torch.Tensor,
+        indices: torch.Tensor,
+        slots: torch.Tensor,
+    ) -> None:
+        page_keys = self.config.page_keys
         require((indices[len(rows) :] == -1).all() and (slots[len(rows) :] == -1).all(), "padding rows must be -1")
         require((scores[len(rows) :] == -torch.inf).all(), "padding rows must score -inf")
         for row, (request, seen) in enumerate(rows):
-            visible = seen // self.config.compress_ratio
+            visible = verify.visible_keys(self.config, seen)
             require((scores[row, visible:] == -torch.inf).all(), f"row {row} has scores past its {visible} keys")
             best = reference.top_positions(scores[row, :visible], self.config.topk)
             require_row(indices[row], best.tolist(), f"row {row} of {visible} keys")

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from dsa_indexer import Cache, Indexer, reference
+from dsa_indexer import Cache, Indexer, IndexerConfig, reference
+from dsa_indexer.checks import FP8
 
 HOST = torch.device("cpu")
 ELEMENT_TOLERANCE = 2**-7
@@ -34,8 +35,14 @@ def fp64_device(indexer: Indexer) -> torch.device:
     return indexer.device if indexer.device.type == "cuda" else HOST  # Gaudi has no FP64
 
 
+def visible_keys(config: IndexerConfig, seen_tokens: int) -> int:
+    return max(seen_tokens - (config.selects == "regions"), 0) // config.compress_ratio
+
+
 def quantized_keys(indexer: Indexer, k: torch.Tensor) -> Keys:
     """What the cache should hold for the rows of `k`."""
+    if indexer.config.cache_dtype == "fp8" and indexer.config.scale_format == "none":
+        return Keys(k.cpu().float().clamp(-indexer.fp8_max, indexer.fp8_max).to(FP8), torch.ones(k.shape[:-1]))
     return Keys(*reference.quantize(indexer.config, k.cpu(), indexer.fp8_max))
 
 
@@ -65,6 +72,10 @@ def check_random_row(
     indexer: Indexer, q: torch.Tensor, weights: torch.Tensor, keys: Keys, selected: torch.Tensor
 ) -> None:
     """Raises `Mismatch` unless `selected` is the top k of scores within tolerance. For finite, random inputs."""
+    if selected.ndim == 2:  # one for each head group
+        for group in zip(q.chunk(len(selected)), weights.chunk(len(selected)), selected, strict=True):
+            check_random_row(indexer, group[0], group[1], keys, group[2])
+        return
     selected, visible = selected.cpu().long(), len(keys.values)
     count = min(visible, indexer.config.topk)
     chosen = selected[:count]

@@ -1,6 +1,5 @@
 """Runs each of a back end's shapes once, on rows that are all padding."""
 
-import dataclasses
 import itertools
 import sys
 
@@ -10,11 +9,14 @@ from tqdm import tqdm
 from dsa_indexer import Cache, Indexer
 from dsa_indexer.backend import WarmupStep
 from dsa_indexer.checks import FLOATS, FP8
+from dsa_indexer.sharding.ranks import brief
 from dsa_indexer.warmup.totals import ServerBuckets, totals_to_warm
 
 
 def warm_up(indexer: Indexer, cache: Cache, buckets: ServerBuckets = None, *, progress: bool = True) -> None:
     """After this, no step within the config's limits compiles anything. No stored key changes.
+
+    With a process group, every rank must call it.
 
     Args:
         cache: any one layer's; the others must be laid out alike and, on Gaudi, hold as many blocks.
@@ -25,6 +27,7 @@ def warm_up(indexer: Indexer, cache: Cache, buckets: ServerBuckets = None, *, pr
     if not isinstance(indexer, Indexer):
         raise TypeError(f"indexer must be an Indexer, got {type(indexer).__name__}")
     totals = totals_to_warm(indexer.config, buckets)
+    indexer._require_agreement({"buckets": brief(totals)})
     steps, graphs = indexer._backend.warmup_steps(totals), indexer._backend.warmup_graphs(totals)
     if progress and graphs:
         print(f"dsa-indexer: warming {graphs} graphs on {indexer.device}", file=sys.stderr, flush=True)
@@ -37,7 +40,8 @@ def _run(indexer: Indexer, cache: Cache, step: WarmupStep) -> None:
     config = indexer.config
     no_blocks = torch.zeros((0, 0), dtype=torch.int32)
     indexer.plan([], [], no_blocks, step.tokens, slot_mapping=[])  # given slots take other operators
-    plan = dataclasses.replace(indexer.plan([], [], no_blocks, step.tokens), schedule=step.schedule)
+    with torch.inference_mode():
+        plan = indexer._backend.warmup_plan(indexer.plan([], [], no_blocks, step.tokens), step)
 
     def zeros(dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.zeros((step.tokens, *shape), dtype=dtype, device=indexer.device)
@@ -50,3 +54,13 @@ def _run(indexer: Indexer, cache: Cache, step: WarmupStep) -> None:
         q = zeros(q_dtype, *shape, 2)[..., 1] if step.strided else zeros(q_dtype, *shape)
         indices = indexer.select(plan, q, zeros(weight_dtype, config.num_heads), cache)
     indexer.to_slots(plan, indices)
+    if config.selects == "pools":
+        for pools in (indices,) if config.head_groups is None else indices.unbind(1):
+            indexer.expand_pools(plan, pools)
+    if config.selects == "regions":
+        indexer.format_regions(plan, indices)
+        indexer.format_regions(plan, indices, history_only=True)
+        for regions in (indices,) if config.head_groups is None else indices.unbind(1):
+            indexer.list_pages(plan, regions)
+        if plan.max_keys <= config.topk:
+            indexer.list_pages(plan)

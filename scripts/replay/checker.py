@@ -52,6 +52,7 @@ class Checker:
             try:
                 keys = self._expected_keys(chunk, position)
                 self._check_stored(pages, keys)
+                keys = keys.first(verify.visible_keys(self._indexer.config, position + 1))
                 verify.check_random_row(self._indexer, inputs.q[row], inputs.weights[row], keys, indices[row])
                 self._check_slots(pages, indices[row], slots[row])
             except Mismatch as error:

@@ -139,6 +139,7 @@ class Replay:
         """Runs a past step's `select` again. Its pages may hold other keys by now, which changes no allocation."""
         indexer, plan = self._indexer, self._plan(step)
         _, q, weights = self._activations.for_step(step, plan.padded_tokens)
-        out = torch.zeros((plan.padded_tokens, indexer.config.topk), dtype=torch.int32).to(indexer.device)
+        groups = (indexer.config.head_groups,) if indexer.config.head_groups else ()
+        out = torch.zeros((plan.padded_tokens, *groups, indexer.config.topk), dtype=torch.int32).to(indexer.device)
         self._backend.synchronize()
         return peak_scratch(indexer, lambda: indexer.select(plan, q, weights, self._cache, out))

@@ -138,7 +138,7 @@ def causal_pairs(config: IndexerConfig, start: int, stop: int) -> int:
     ratio = config.compress_ratio
 
     def pairs_before(position: int) -> int:
-        groups, rest = divmod(position + 1, ratio)
+        groups, rest = divmod(position + (config.selects != "regions"), ratio)
         return ratio * groups * (groups - 1) // 2 + groups * rest
 
     first = max(start, first_scored_position(config))
@@ -147,7 +147,7 @@ def causal_pairs(config: IndexerConfig, start: int, stop: int) -> int:
 
 def first_scored_position(config: IndexerConfig) -> int:
     """The first position that sees more than top-k keys."""
-    return (config.topk + 1) * config.compress_ratio - 1
+    return (config.topk + 1) * config.compress_ratio - (config.selects != "regions")
 
 
 def _with_request(config: IndexerConfig, work: Work, request: Request) -> Work:

@@ -1,0 +1,60 @@
+"""The one collective that sharding needs, and a check that ranks agree."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+MESSAGE_BYTES = 4096
+LONGEST_VALUE = 400
+
+
+class Ranks(ABC):
+    rank: int
+    size: int
+
+    @abstractmethod
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Each rank's tensor, all of one shape, joined along the first axis."""
+
+
+class GroupRanks(Ranks):
+    def __init__(self, group: Any) -> None:
+        if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"group must be a torch.distributed ProcessGroup that this rank is in, got {group!r}")
+        self._group = group
+        self.rank, self.size = group.rank(), group.size()
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        gathered = tensor.new_empty((self.size * tensor.shape[0], *tensor.shape[1:]))
+        # PyTorch 2.13 renamed it.
+        all_gather = dist.all_gather_single if hasattr(dist, "all_gather_single") else dist.all_gather_into_tensor
+        all_gather(gathered, tensor.contiguous(), group=self._group)
+        return gathered
+
+
+def brief(values: np.ndarray | list[int] | None) -> Any:
+    """Equal for equal values, and short enough for a message."""
+    listed = None if values is None else np.asarray(values).tolist()
+    if listed is None or len(listed) <= 16:
+        return listed
+    return f"{len(listed)} values with digest {hashlib.sha256(repr(listed).encode()).hexdigest()[:12]}"
+
+
+def require_agreement(ranks: Ranks, device: torch.device, facts: dict[str, Any]) -> None:
+    """Raises on every rank if any fact differs. The message has a fixed size, so this cannot itself hang."""
+    own = json.dumps({name: ascii(value)[:LONGEST_VALUE] for name, value in facts.items()}).encode()
+    message = np.frombuffer(own.ljust(MESSAGE_BYTES), dtype=np.uint8).astype(np.int32)
+    received = ranks.gather(torch.from_numpy(message).to(device)).cpu().numpy().astype(np.uint8)
+    first, *others = (json.loads(row.tobytes()) for row in received.reshape(ranks.size, -1))
+    for rank, theirs in enumerate(others, 1):
+        for name in {**first, **theirs}:
+            if first.get(name) != theirs.get(name):
+                raise ValueError(
+                    f"{name} must be the same on every rank, got {first.get(name)} on rank 0 "
+                    f"and {theirs.get(name)} on rank {rank}"
+                )
