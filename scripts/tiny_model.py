@@ -14,7 +14,7 @@ GEOMETRY = {
     "bos_token_id": 256,
     "eos_token_id": 256,
     "pad_token_id": None,
-    "max_position_embeddings": 16384,
+    "max_position_embeddings": 163840,
     "num_hidden_layers": 3,
     "first_k_dense_replace": 3,  # experts need vLLM's compiled kernels
     "hidden_size": 128,

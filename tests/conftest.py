@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -20,3 +21,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        if item.get_closest_marker("vllm") and not find_spec("vllm"):
+            item.add_marker(pytest.mark.skip(reason="needs vLLM, which scripts/install_cpu_vllm.sh installs"))

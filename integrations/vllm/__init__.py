@@ -1,16 +1,18 @@
 """The vLLM plugin's entry points. vLLM calls them in every process, so with the switch off they import nothing."""
 
 import os
+from collections.abc import Mapping
 from importlib.util import find_spec
 
 SWITCH = "DSA_INDEXER"
+CPU_SWITCH = "DSA_INDEXER_CPU"
 PLUGIN_NAME = "dsa_indexer"
 CPU_PLATFORM = "dsa_indexer.integrations.vllm.cpu.platform.RehearsalPlatform"
 
 
 def general_plugin() -> None:
     """Puts the indexer into the platform that vLLM chose."""
-    if _mode() == "0":
+    if not is_on(SWITCH):
         return
     from vllm.platforms import current_platform
 
@@ -35,19 +37,18 @@ def general_plugin() -> None:
 
 def platform_plugin() -> str | None:
     """Offers the CPU platform where it is asked for, or where vLLM has no accelerator."""
-    mode = _mode()
-    if mode == "0" or (mode == "1" and _has_accelerator()):
+    if not is_on(SWITCH) or (not is_on(CPU_SWITCH) and _has_accelerator()):
         return None
     # vLLM's own Triton kernels run in the interpreter. It keeps Triton on without a driver only if no GPU is visible.
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     return CPU_PLATFORM
 
 
-def _mode() -> str:
-    mode = os.environ.get(SWITCH) or "0"
-    if mode not in ("0", "1", "cpu"):
-        raise ValueError(f"{SWITCH} must be 0, 1 or cpu, got {mode!r}")
-    return mode
+def is_on(name: str, environ: Mapping[str, str] = os.environ) -> bool:
+    value = environ.get(name) or "0"
+    if value not in ("0", "1"):
+        raise ValueError(f"{name} must be 0 or 1, got {value!r}")
+    return value == "1"
 
 
 def _has_accelerator() -> bool:

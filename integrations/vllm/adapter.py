@@ -27,9 +27,9 @@ class Adapter:
         if self._prepared:
             return
         config, device = self.indexer.config, self.indexer.device
-        if device.type == "cuda":
-            if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("the indexer must run once before a CUDA graph captures it")
+        if self._capturing():
+            raise RuntimeError("the indexer must run once before a CUDA graph captures it")
+        if self.indexer.backend == "cuda":
             self.indexer.reserve()
             pages = torch.zeros((2, config.page_keys, config.head_dim + 4), dtype=torch.uint8, device=device)
             warm_up(self.indexer, self.indexer.wrap_cache(pages), progress=False)
@@ -37,8 +37,7 @@ class Adapter:
 
     def plan(self, step: Step, plans: Plans) -> Plan:
         if (self, step) not in plans:
-            captured = self.indexer.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-            plans[self, step] = step.plan(self.indexer, replayed=captured)
+            plans[self, step] = step.plan(self.indexer, replayed=self._capturing())
         return plans[self, step]
 
     def store(self, step: Step, plans: Plans, k: torch.Tensor, pages: torch.Tensor) -> None:
@@ -57,6 +56,9 @@ class Adapter:
             self.indexer.select(self.plan(step, plans), q, weights, self._cache(pages), out=out)
         else:
             out[: len(q)].fill_(-1)
+
+    def _capturing(self) -> bool:
+        return self.indexer.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def _cache(self, pages: torch.Tensor) -> Cache:
         cache = self._caches.get(pages)

@@ -15,6 +15,18 @@ Options = dict[str, object]
 
 def server_command(settings: Settings, model: Model, vllm: Vllm, console: Console) -> list[str]:
     options = _common_options(settings, console) | _release_options(settings, model, vllm, console)
+    return _command(settings, vllm, options)
+
+
+def rehearsal_command(settings: Settings, vllm: Vllm, console: Console) -> list[str]:
+    """The same scheduler, in one worker."""
+    options = _common_options(settings, console) | {"--distributed-executor-backend": "uni"}
+    for card_option in ("--gpu-memory-utilization", "--quantization"):
+        options.pop(card_option, None)
+    return _command(settings, vllm, options)
+
+
+def _command(settings: Settings, vllm: Vllm, options: Options) -> list[str]:
     command = [*vllm.serve, settings.model]
     for name, value in options.items():
         if name == CHUNKING or not settings.extra.mentions(name):

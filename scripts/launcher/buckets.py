@@ -12,7 +12,7 @@ from dsa_indexer.intmath import round_up
 from dsa_indexer.scripts.buckets.trace_steps import trace_steps
 from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.settings import Settings
-from dsa_indexer.scripts.launcher.variables import Variables
+from dsa_indexer.scripts.launcher.variables import Variables, user_cache
 from dsa_indexer.warmup.cache_dir import OWN_PREFIX
 from dsa_indexer.warmup.server_buckets import (
     BucketSet,
@@ -136,8 +136,7 @@ def _add_file(variables: Variables, settings: Settings, console: Console) -> Non
 
 def _folder(settings: Settings, environ: Mapping[str, str]) -> Path:
     """Files are named by their contents, so servers that share the folder never overwrite each other's."""
-    home_cache = Path(environ.get("HOME") or Path.home(), ".cache")
-    return settings.cache_dir or Path(environ.get("XDG_CACHE_HOME") or home_cache, "dsa-indexer").absolute()
+    return settings.cache_dir or user_cache(environ)
 
 
 def _holds(path: Path, buckets: BucketSet) -> bool:

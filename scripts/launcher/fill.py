@@ -28,7 +28,7 @@ from dsa_indexer.warmup.cache_dir import WarmupCache
 PROGRAM = "generate_warmup_cache.sh"
 FILL_FLAGS: Flags = {
     "S": ("", "warm the whole server: start it on 127.0.0.1, wait until it is ready, and stop it"),
-    **SERVER_FLAGS,
+    **{letter: entry for letter, entry in SERVER_FLAGS.items() if letter != "R"},
     "c": ("DIR", "the folder to fill; never wiped (required)"),
 }
 SERVER_ONLY_FLAGS = "tradqnguf"

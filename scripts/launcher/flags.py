@@ -30,6 +30,7 @@ SERVER_FLAGS: Flags = {
     "M": ("MIB", "the indexer's scratch budget, as VLLM_SPARSE_INDEXER_MAX_LOGITS_MB (512)"),
     "B": ("N", "at most N prompt and N decode buckets (as many as vllm-gaudi's own default)"),
     "T": ("FILE", "request trace to fit the buckets to: Mooncake's JSON lines or Azure's CSV"),
+    "R": ("", "rehearse on this machine's CPU; -w may then be tiny-deepseek (the default) or tiny-glm"),
     "D": ("", "print the environment and the command, shell-quoted, and start nothing"),
     "h": ("", "print this help"),
 }

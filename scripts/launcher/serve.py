@@ -9,6 +9,7 @@ from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.flags import SERVER_FLAGS, parse_flags, usage
 from dsa_indexer.scripts.launcher.launch import exit_status
 from dsa_indexer.scripts.launcher.network import check_port_is_free
+from dsa_indexer.scripts.launcher.rehearsal import prepare_rehearsal, with_default_model
 from dsa_indexer.scripts.launcher.server import CACHE_PART, prepare_server
 from dsa_indexer.scripts.launcher.settings import read_settings
 from dsa_indexer.scripts.launcher.variables import starting_environment
@@ -27,10 +28,12 @@ def _run(argv: Sequence[str], environ: Mapping[str, str]) -> int:
         print(usage(f"{PROGRAM} -w MODEL [flags]", __doc__, SERVER_FLAGS))
         return 0
     console = Console(dry_run="D" in flags)
+    if "R" in flags:
+        flags = with_default_model(flags)
     settings = read_settings(flags, environ, console)
     if not console.dry_run:
         check_port_is_free(settings.host, settings.port)
-    launch, facts = prepare_server(settings, environ, console)
+    launch, facts = (prepare_rehearsal if "R" in flags else prepare_server)(settings, environ, console)
     if settings.cache_dir and facts:
         _report_cache(settings.cache_dir, facts, console)
     if not console.dry_run:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from dsa_indexer.config import BUDGET_VARIABLE
+from dsa_indexer.integrations.vllm import SWITCH
 from dsa_indexer.scripts.launcher import cards
 from dsa_indexer.scripts.launcher.arguments import server_command
 from dsa_indexer.scripts.launcher.buckets import BUCKET_VARIABLE, add_buckets, bucket_facts
@@ -12,7 +13,13 @@ from dsa_indexer.scripts.launcher.installed import find_vllm
 from dsa_indexer.scripts.launcher.launch import Launch
 from dsa_indexer.scripts.launcher.model import Model, read_model
 from dsa_indexer.scripts.launcher.settings import Settings
-from dsa_indexer.scripts.launcher.variables import Variables, add_device_variables, add_server_variables, uses_cache
+from dsa_indexer.scripts.launcher.variables import (
+    Variables,
+    add_device_variables,
+    add_plugin,
+    add_server_variables,
+    uses_cache,
+)
 from dsa_indexer.warmup.facts import software_versions
 
 CACHE_PART = "server"
@@ -46,6 +53,7 @@ GRAPH_VARIABLES = (
     "VLLM_FP32_SOFTMAX",
     "VLLM_GRAPH_RESERVED_MEM",
     BUDGET_VARIABLE,
+    SWITCH,
 )
 
 
@@ -62,6 +70,10 @@ def prepare_server(settings: Settings, environ: Mapping[str, str], console: Cons
     variables = Variables(environ, console)
     add_device_variables(variables, settings)
     add_server_variables(variables, settings, model, console)
+    if model.has_indexer and vllm.is_fork:
+        console.notice("the plugin does not support Intel's fork, which will serve this model without the indexer")
+    elif model.has_indexer and not add_plugin(variables):
+        console.notice(f"{SWITCH} is 0, so vLLM runs its own attention")
     binding = cards.select_modules(variables, settings.modules, settings.cards, console)
     command = server_command(settings, model, vllm, console)
     add_buckets(variables, settings, vllm.is_fork, console)

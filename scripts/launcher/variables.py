@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dsa_indexer.config import BUDGET_VARIABLE
+from dsa_indexer.integrations.vllm import PLUGIN_NAME, SWITCH, is_on
 from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.model import Model
 from dsa_indexer.scripts.launcher.network import interface_for
 from dsa_indexer.scripts.launcher.settings import Settings
 from dsa_indexer.warmup.cache_dir import cache_environment
 
+ALLOWED_PLUGINS = "VLLM_PLUGINS"
 RECIPE_CACHE = "PT_HPU_RECIPE_CACHE_CONFIG"
 SERVER_DEFAULTS = {
     "VLLM_GRAPH_RESERVED_MEM": "0.1",
@@ -65,6 +67,15 @@ def starting_environment() -> dict[str, str]:
     return dict(os.fsdecode(entry).split("=", 1) for entry in entries if b"=" in entry[1:])
 
 
+def add_plugin(variables: Variables) -> bool:
+    """Whether the server will run this package's indexer: the user may have turned it off."""
+    variables.default(SWITCH, "1")
+    wanted, allowed = is_on(SWITCH, variables.merged), variables.merged.get(ALLOWED_PLUGINS)
+    if wanted and allowed is not None and PLUGIN_NAME not in allowed.split(","):
+        raise ValueError(f"{ALLOWED_PLUGINS} must list {PLUGIN_NAME}, or {SWITCH} must be 0; got {allowed!r}")
+    return wanted
+
+
 def add_device_variables(variables: Variables, settings: Settings) -> None:
     """Those that the indexer's own warmup must share with the server."""
     variables.default("PT_HPU_LAZY_MODE", "1")
@@ -98,6 +109,11 @@ def add_server_variables(variables: Variables, settings: Settings, model: Model,
     _add_network(variables, settings.host)
     if "VLLM_SERVER_DEV_MODE" in variables.added and not _is_loopback(settings.listen_host):
         console.warn("vLLM's development endpoints will be open to the network; VLLM_SERVER_DEV_MODE=0 closes them")
+
+
+def user_cache(environ: Mapping[str, str]) -> Path:
+    home_cache = Path(environ.get("HOME") or Path.home(), ".cache")
+    return Path(environ.get("XDG_CACHE_HOME") or home_cache, "dsa-indexer").absolute()
 
 
 def uses_cache(variables: Variables, settings: Settings) -> bool:

@@ -12,14 +12,16 @@ from dsa_indexer.integrations.vllm import support
 @functools.cache
 def install() -> None:
     support.check_release()
+    from vllm.model_executor.layers import utils
     from vllm.model_executor.models import deepseek_v2
 
     from dsa_indexer.integrations.vllm import seams
 
     seams.install()
     deepseek_v2.per_token_group_quant_fp8 = _quantize_queries
-    # vLLM's worker binds memory to a NUMA node through a kernel that only its CPU builds have.
+    # Only vLLM's CPU builds have the kernels that multiply with AMX, and the one that binds memory to a NUMA node.
     if not hasattr(torch.ops._C, "init_cpu_memory_env"):
+        utils.check_cpu_sgl_kernel = lambda *matrix: False
         torch.library.define("_C::init_cpu_memory_env", "(int[] nodes) -> ()")
         torch.library.impl("_C::init_cpu_memory_env", "default", lambda nodes: None)
 

@@ -14,7 +14,7 @@ from dsa_indexer.intmath import round_up
 ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 DTYPES = (torch.bfloat16, torch.float32)
 BLOCK_SIZE = 64  # the only one that vLLM's indexer has; it splits larger blocks
-DEFAULT_CACHE_BYTES = 256 << 20
+DEFAULT_CACHE_BYTES = 1 << 30
 ATTENTION_BACKEND = "dsa_indexer.integrations.vllm.cpu.attention.SparseBackend"
 
 

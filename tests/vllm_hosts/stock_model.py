@@ -1,0 +1,61 @@
+"""transformers' own model, with its indexer's queries and keys rounded to FP8 as vLLM rounds them."""
+
+from collections import defaultdict
+from types import SimpleNamespace
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+NEAR_TIE = 0.1  # of the spread of a row's scores; one key element rounded the other way moves a score by less
+
+
+def through_fp8(vectors):
+    scales = (vectors.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448).log2().ceil().exp2()
+    return (vectors / scales).to(torch.float8_e4m3fn).float() * scales
+
+
+class RoundedIndexer(TorchFunctionMode):
+    """Rounds the indexer's operands, and settles near-ties as the server did.
+
+    The two models' activations differ by about 1e-6, which now and then rounds an element to another FP8 value and
+    swaps two keys at the cut-off. Which rows that hits depends on the CPU, and one swap changes every later token.
+    """
+
+    def __init__(self, config, served_selections):
+        super().__init__()
+        self.geometry, self.topk = (config.index_n_heads, config.index_head_dim), config.index_topk
+        self.served = defaultdict(list)
+        for visible, keys in served_selections:
+            self.served[visible].append(keys)
+        self.products = self.rows = self.near_ties = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        # The indexer's is the one product of [batch, tokens, heads, size] with [batch, 1, size, keys].
+        if function is torch.matmul and args[0].shape[2:] == self.geometry and args[1].shape[1] == 1:
+            args, self.products = (through_fp8(args[0]), through_fp8(args[1].mT).mT), self.products + 1
+        result = function(*args, **(kwargs or {}))
+        if function is torch.Tensor.topk:
+            for row in range(self.topk, args[0].shape[1]):
+                self.settle(args[0][0, row, : row + 1], result.indices[0, row])
+            return SimpleNamespace(indices=result.indices)
+        return result
+
+    def settle(self, scores, own):
+        self.rows += 1
+        served = torch.tensor(self.served[len(scores)])
+        best_left_out = scores.expand(len(served), -1).scatter(1, served, -torch.inf).amax(1)
+        shortfall, closest = (best_left_out - scores[served].amin(1)).min(0)
+        if shortfall <= NEAR_TIE * scores.std() and not torch.equal(served[closest], own.sort().values):
+            own.copy_(served[closest])
+            self.near_ties += 1
+
+
+def log_probabilities(folder, sequences, served_selections):
+    """What follows each token of each sequence, [tokens, vocabulary]; and the share of rows with a near-tie."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad(), RoundedIndexer(model.config, served_selections) as mode:
+        results = [model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1) for tokens in sequences]
+    assert mode.products == len(sequences) * sum(layer.self_attn.indexer is not None for layer in model.model.layers)
+    return results, mode.near_ties / mode.rows
