@@ -4,12 +4,11 @@ import torch
 
 from dsa_indexer.backend import Backend, Scratch, WarmupStep
 from dsa_indexer.cache import Cache
-from dsa_indexer.checks import FLOATS
-from dsa_indexer.config import IndexerConfig, max_keys
+from dsa_indexer.config import IndexerConfig
 from dsa_indexer.cuda import jit, ops, target
-from dsa_indexer.cuda.pipeline import Pipeline
-from dsa_indexer.cuda.scheduling import WINDOW_ALIGNMENT, Launch
-from dsa_indexer.cuda.scoring import Operands
+from dsa_indexer.cuda.choice import create_pipeline
+from dsa_indexer.cuda.hopper.pipeline import HopperPipeline
+from dsa_indexer.cuda.pipeline import Operands
 from dsa_indexer.plan import BlockStep, DeviceStep, HostStep, Plan, Schedule
 
 
@@ -22,10 +21,10 @@ class CudaBackend(Backend):
         gpu = target.describe(device)
         if emulate_fp8:
             gpu = gpu._replace(has_fp8=False)
-        self._pipeline = Pipeline(config, device, gpu, scratch)
+        self._pipeline = create_pipeline(config, device, gpu, scratch)
         self._operator_name = ops.register(self._pipeline)
-        fp8 = "FP8 tensor cores" if gpu.has_fp8 else "FP8 decoded in the kernel"
-        self.detail = f"Triton kernels on {gpu.name}, {fp8 if config.cache_dtype == 'fp8' else 'BF16 keys'}"
+        self.detail = self._pipeline.detail
+        self.needs_inference_mode = not isinstance(self._pipeline, HopperPipeline)
 
     def schedule_host(self, step: HostStep) -> Schedule:
         return Schedule(self._pipeline.scheduler.for_lengths(step))
@@ -37,22 +36,10 @@ class CudaBackend(Backend):
         return Schedule(self._pipeline.scheduler.for_bounds(step.visible.shape[0], step.max_keys, 1))
 
     def warmup_steps(self, token_totals: list[int]) -> list[WarmupStep]:
-        """No kernel depends on a step's sizes, so one row warms each: every tile of selection, and the merge."""
-        longest = max_keys(self.config)
-        widest = self._pipeline.scheduler.widest_window(max(longest, 1))
-        shapes = [(window, window) for window in sorted(self._pipeline.selector.distinct_windows(widest))]
-        if longest > self.config.topk:
-            shapes.append((max(self.config.topk, WINDOW_ALIGNMENT) + 1, WINDOW_ALIGNMENT))
-        return [WarmupStep(1, Schedule((Launch(0, 1, *shape, 0, 1, 0, 1),)), True, strided=True) for shape in shapes]
+        return [WarmupStep(1, Schedule((launch,)), True, strided=True) for launch in self._pipeline.warmup_launches()]
 
     def warmup_graphs(self, token_totals: list[int]) -> int:
-        launches = [step.schedule.launches[0] for step in self.warmup_steps(token_totals)]
-        kernels = {name for each in launches for name in self._pipeline.selector.kernels(each.keys, each.window)}
-        count = len(FLOATS) + 1 + len(kernels)  # storing each dtype, slots, and selection
-        if max_keys(self.config) > self.config.topk:
-            scorers = {self._pipeline.decode_scorer.tokens, self._pipeline.prefill_scorer.tokens}
-            count += (len(FLOATS) + 1) * len(FLOATS) + len(scorers)  # each dtype of q with each of the weights
-        return count if self.compiles else 0
+        return self._pipeline.warmup_kernels() if self.compiles else 0
 
     def compilations(self) -> int:
         return jit.compilations()

@@ -1,15 +1,19 @@
 """Defines kernels that no step's sizes or addresses can make Triton compile again."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
+import torch
 import triton
 import triton.language as tl
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 _kernels: list[Any] = []
+_other_kernels: set[Hashable] = set()
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
@@ -35,8 +39,20 @@ def _unchanged(value: tl.tensor) -> tl.tensor:
 bound = (lambda value: value.handle.data.item()) if INTERPRETED else triton.jit(_unchanged)
 
 
+def launching(device: torch.device) -> AbstractContextManager[Any]:
+    if INTERPRETED:
+        return np.errstate(all="ignore")  # NaN and infinity are ordinary values here
+    # Triton launches on the current device, whatever its arguments.
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def note_compiled(kernels: Iterable[Hashable]) -> None:
+    """Has `compilations` count kernels that are not Triton's."""
+    _other_kernels.update(kernels)
+
+
 def compilations() -> int:
-    """How many variants Triton has built or loaded in this process."""
+    """How many variants have been built or loaded in this process."""
     if INTERPRETED:
         return 0
-    return sum(len(variants) for each in _kernels for variants, *_ in each.device_caches.values())
+    return len(_other_kernels) + sum(len(variants) for each in _kernels for variants, *_ in each.device_caches.values())

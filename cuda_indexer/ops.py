@@ -6,9 +6,8 @@ import weakref
 import torch
 
 from dsa_indexer.cache import split_views
-from dsa_indexer.cuda.pipeline import Pipeline
+from dsa_indexer.cuda.pipeline import Operands, Pipeline
 from dsa_indexer.cuda.scheduling import Launch
-from dsa_indexer.cuda.scoring import Operands
 
 _pipelines: weakref.WeakValueDictionary[str, Pipeline] = weakref.WeakValueDictionary()
 _numbers = itertools.count()

@@ -1,79 +1,60 @@
-"""Launches a layer's kernels, chunk by chunk, in one block of scratch."""
+"""What the back end asks of a set of kernels. It takes plain tensors, so that it can stand behind custom operators."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from dsa_indexer.backend import Scratch
-from dsa_indexer.cache import key_dtype
 from dsa_indexer.config import IndexerConfig
-from dsa_indexer.cuda import quantize, slots
-from dsa_indexer.cuda.jit import INTERPRETED
+from dsa_indexer.cuda import slots
+from dsa_indexer.cuda.jit import launching
 from dsa_indexer.cuda.scheduling import Launch, Scheduler
-from dsa_indexer.cuda.scoring import Operands, TritonScorer
-from dsa_indexer.cuda.selection import Selector, Workspace
-from dsa_indexer.cuda.target import Target
 
 
-class _Space(NamedTuple):
-    """A chunk's share of scratch, part for part as `RowBytes` counts it."""
+class Operands(NamedTuple):
+    """What scoring reads. The rows' metadata and the table are contiguous."""
 
-    scores: torch.Tensor
-    segments: torch.Tensor
-    lists: torch.Tensor
     q: torch.Tensor
     weights: torch.Tensor
+    request_ids: torch.Tensor
+    visible: torch.Tensor
+    decoding: torch.Tensor
+    block_table: torch.Tensor
+    keys: torch.Tensor
+    scales: torch.Tensor | None
 
 
-class Pipeline:
-    """Takes plain tensors, so that it can stand behind custom operators."""
+class Pipeline(ABC):
+    detail: str
 
-    def __init__(self, config: IndexerConfig, device: torch.device, target: Target, scratch: Scratch) -> None:
+    def __init__(self, config: IndexerConfig, device: torch.device, scheduler: Scheduler, scratch: Scratch) -> None:
         self.config = config
+        self.scheduler = scheduler
         self._device = device
-        self._native_fp8 = target.has_fp8
         self._scratch = scratch
-        self.decode_scorer = TritonScorer(config, target, decoding=True)
-        self.prefill_scorer = TritonScorer(config, target, decoding=False)
-        self.selector = Selector(config.topk)
-        self.scheduler = Scheduler(config, self.selector)
-        scratch.want(self.scheduler.capacity)
+        scratch.want(scheduler.capacity)
 
+    @abstractmethod
+    def warmup_launches(self) -> list[Launch]:
+        """Chunks of one row that between them reach every kernel."""
+
+    @abstractmethod
+    def warmup_kernels(self) -> int:
+        """How many those are."""
+
+    @abstractmethod
     def store(self, k: torch.Tensor, key_slots: torch.Tensor, keys: torch.Tensor, scales: torch.Tensor | None) -> None:
-        with self._launching():
-            quantize.store_keys(self.config, self._native_fp8, k, key_slots, keys, scales)
+        pass
 
+    @abstractmethod
     def select(self, launches: Iterable[Launch], step: Operands, out: torch.Tensor) -> None:
-        stop_row = 0
-        with self._launching():
-            for launch in launches:
-                stop_row = launch.stop_row
-                space = self._carve(launch)
-                rows = slice(launch.first_row, stop_row)
-                scored = launch.keys > self.config.topk
-                operands = self._chunk_operands(step, rows, space) if scored else None
-                visible, chunk_out = step.visible[rows], out[rows]
-                workspace = Workspace(space.segments, space.lists)
-                for first_key in range(0, launch.keys, launch.window) if scored else (0,):
-                    if operands is not None:
-                        keys = range(first_key, min(first_key + launch.window, launch.keys))
-                        self._score(launch, operands, keys, self.config.topk, space.scores)
-                    self.selector.select(
-                        space.scores, visible, launch.keys, first_key, launch.window, workspace, chunk_out
-                    )
-            if stop_row < out.shape[0]:
-                out[stop_row:].fill_(-1)
+        pass
 
+    @abstractmethod
     def scores(self, launches: Iterable[Launch], step: Operands, out: torch.Tensor) -> None:
-        with self._launching():
-            for launch in launches:
-                if launch.keys:
-                    rows = slice(launch.first_row, launch.stop_row)
-                    operands = self._chunk_operands(step, rows, self._carve(launch))
-                    self._score(launch, operands, range(launch.keys), 0, out[rows])
+        pass
 
     def to_slots(
         self,
@@ -84,45 +65,5 @@ class Pipeline:
         block_stride: int,
         out: torch.Tensor,
     ) -> None:
-        with self._launching():
+        with launching(self._device):
             slots.to_slots(self.config.page_keys, indices, request_ids, block_table, table_blocks, block_stride, out)
-
-    def _score(self, launch: Launch, operands: Operands, keys: range, unscored: int, out: torch.Tensor) -> None:
-        for scorer, rows in (
-            (self.decode_scorer, range(launch.first_decode, launch.stop_decode)),
-            (self.prefill_scorer, range(launch.first_prefill, launch.stop_prefill)),
-        ):
-            if rows:
-                scorer.score(operands, rows, keys, unscored, out)
-
-    def _chunk_operands(self, step: Operands, rows: slice, space: _Space) -> Operands:
-        q, weights = step.q[rows], step.weights[rows]
-        ready = q.dtype == key_dtype(self.config) and weights.dtype == torch.float32
-        if not (ready and q.is_contiguous() and weights.is_contiguous() and q.data_ptr() % 16 == 0):
-            quantize.quantize_queries(self.config, self._native_fp8, q, weights, space.q, space.weights)
-            q, weights = space.q, space.weights
-        return step._replace(
-            q=quantize.as_bytes(q),
-            weights=weights,
-            request_ids=step.request_ids[rows],
-            visible=step.visible[rows],
-            decoding=step.decoding[rows],
-        )
-
-    def _carve(self, launch: Launch) -> _Space:
-        rows = launch.stop_row - launch.first_row
-        sizes = [rows * size for size in self.scheduler.row_bytes(launch.keys, launch.window)]
-        scores, segments, lists, q, weights = self._scratch.take()[: sum(sizes)].split(sizes)
-        return _Space(
-            scores.view(torch.float32).view(rows, sizes[0] // (4 * rows)),
-            segments.view(torch.int32),
-            lists.view(torch.int32),
-            q if self.config.cache_dtype == "fp8" else q.view(torch.bfloat16),
-            weights.view(torch.float32),
-        )
-
-    def _launching(self) -> AbstractContextManager[Any]:
-        if INTERPRETED:
-            return np.errstate(all="ignore")  # NaN and infinity are ordinary values here
-        # Triton launches on the current device, whatever its arguments.
-        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()

@@ -2,13 +2,12 @@
 
 import bisect
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from dsa_indexer.chunking import Chunk, chunk_evenly, chunk_requests
 from dsa_indexer.config import IndexerConfig, budget_bytes, budget_error, decode_tokens, max_keys
-from dsa_indexer.cuda.selection import Selector
 from dsa_indexer.intmath import ceil_div, round_up
 from dsa_indexer.plan import HostStep
 
@@ -40,8 +39,16 @@ class RowBytes(NamedTuple):
     weights: int
 
 
+class SelectionNeeds(Protocol):
+    """The most keys that selection takes at once, and the 32-bit words of scratch that it needs for a row."""
+
+    def widest_window(self, keys: int) -> int: ...
+    def segment_words(self, window: int) -> int: ...
+    def list_words(self, keys: int, window: int) -> int: ...
+
+
 class Scheduler:
-    def __init__(self, config: IndexerConfig, selector: Selector) -> None:
+    def __init__(self, config: IndexerConfig, selector: SelectionNeeds) -> None:
         self._config = config
         self._selector = selector
         self._q_bytes = round_up(config.num_heads * config.head_dim * (1 if config.cache_dtype == "fp8" else 2), 16)

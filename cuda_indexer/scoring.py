@@ -4,8 +4,6 @@ A program holds a few tokens' heads as the columns of one matrix and streams key
 over heads stays within a thread or two. A score depends on its own query and key alone, never on their neighbours.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -13,25 +11,13 @@ import triton.language as tl
 from dsa_indexer.config import IndexerConfig, decode_tokens
 from dsa_indexer.cuda.formats import decode_fp8
 from dsa_indexer.cuda.jit import INTERPRETED, bound, kernel
+from dsa_indexer.cuda.pipeline import Operands
 from dsa_indexer.cuda.quantize import as_bytes
 from dsa_indexer.cuda.target import Target
 from dsa_indexer.intmath import ceil_div, pow2_ceil
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 PROGRAMS_PER_MULTIPROCESSOR = 32  # enough that the last wave is a small share
-
-
-class Operands(NamedTuple):
-    """What scoring reads. All but the cache and the table are contiguous, and start at a chunk's first row."""
-
-    q: torch.Tensor
-    weights: torch.Tensor
-    request_ids: torch.Tensor
-    visible: torch.Tensor
-    decoding: torch.Tensor
-    block_table: torch.Tensor
-    keys: torch.Tensor
-    scales: torch.Tensor | None
 
 
 class TritonScorer:
@@ -64,7 +50,10 @@ class TritonScorer:
         }
 
     def score(self, operands: Operands, rows: range, keys: range, unscored: int, out: torch.Tensor) -> None:
-        """Writes `out[row, key - keys.start]` for each visible key, in rows that see more than `unscored` keys."""
+        """Writes `out[row, key - keys.start]` for each visible key, in rows that see more than `unscored` keys.
+
+        The queries and weights are contiguous.
+        """
         tiles = ceil_div(len(rows), self.tokens)
         splits = min(ceil_div(self._programs, tiles), ceil_div(len(keys), self._least_span))
         _score_kernel[(tiles, splits)](

@@ -41,7 +41,8 @@ def pages_beyond_2_gib(subject: Subject) -> None:
 
 def rows_beyond_2_gib(subject: Subject) -> None:
     indexer, rows = subject.indexer(topk=4), 513
-    scene = Scene(indexer, [520, 520]).fill([torch.randn(520, 64, generator=torch.Generator().manual_seed(0))] * 2)
+    k = torch.randn(520, subject.dim, generator=torch.Generator().manual_seed(0))
+    scene = Scene(indexer, [520, 520]).fill([k, k])
     q, weights = scene.queries(1, torch.float32)
     memory = torch.empty((rows, MIB), dtype=torch.float32, device=subject.device)
     far_q = memory[:, : q.numel()].unflatten(1, q.shape[1:]).copy_(q)
@@ -60,7 +61,8 @@ def page_sizes(subject: Subject) -> None:
     require_row(slots[0].cpu(), [1, 32], "the slots of positions 17 and 0 under table [2, 0]")
     # Small whole numbers score exactly in any order of summation, so the selections must be identical.
     random = torch.Generator().manual_seed(0)
-    k, q, weights = (torch.randint(-2, 3, shape, generator=random).float() for shape in ((700, 64), (1, 8, 64), (1, 8)))
+    shapes = (700, subject.dim), (1, subject.heads, subject.dim), (1, subject.heads)
+    k, q, weights = (torch.randint(-2, 3, shape, generator=random).float() for shape in shapes)
     expected = reference.top_positions(reference.score(q[0], weights[0], k, torch.ones(700)), 32).tolist()
     for size in (1, 16, 64, 128, 256):
         scene = Scene(subject.indexer(topk=32, block_size=size), [700]).fill([k])
@@ -72,7 +74,7 @@ def writer_and_reader_agree(subject: Subject) -> None:
     indexer = subject.indexer(topk=32)
     scene = Scene(indexer, [130])
     magnitudes = 2.0 ** (torch.arange(130) - 65)
-    scene.fill([scene.random(130, 64, dtype=torch.float32).cpu() * magnitudes[:, None]])
+    scene.fill([scene.random(130, subject.dim, dtype=torch.float32).cpu() * magnitudes[:, None]])
     stored, expected = verify.stored_keys(scene.cache, scene.table[0], 130), scene.keys[0]
     require(torch.equal(stored.scales, expected.scales), "the stored scales are not the reference's")
     require(torch.equal(stored.values.float(), expected.values.float()), "the stored keys are not the reference's")
@@ -102,7 +104,7 @@ def padding_stays_padding(subject: Subject) -> None:
     ):  # with a pad block, and without
         for slots, changed in (([7, -1, -1, -1], [7]), ([-1] * 4, [])):
             before = cache.keys.cpu().float()
-            indexer.store(indexer.plan([4], [4], _table(0), slot_mapping=slots), scene.random(6, 64), cache)
+            indexer.store(indexer.plan([4], [4], _table(0), slot_mapping=slots), scene.random(6, subject.dim), cache)
             differs = (cache.keys.cpu().float() != before)[: cache.num_blocks].any(2).flatten().nonzero().flatten()
             require(differs.tolist() == changed, f"writing to slots {slots} changed slots {differs.tolist()}")
 

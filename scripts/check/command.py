@@ -40,7 +40,9 @@ def run(args: argparse.Namespace) -> int:
     names = [name for name in CASES if args.only in name]
     if not names:
         raise ValueError(f"--only must be part of a case's name, got {args.only!r}; the cases: {', '.join(CASES)}")
-    subject = Subject(lambda config: options.make_indexer(args, config))
+    # On a GPU, a real model's geometry, since that decides which kernels run.
+    geometry = (32, 128) if options.device_and_backend(args) == ("cuda", "cuda") else ()
+    subject = Subject(lambda config: options.make_indexer(args, config), *geometry)
     environment = describe_environment(subject.default)
     # Lines appear as they are known, so a case that takes the process down is the first one missing.
     live = sys.stderr if args.json else sys.stdout

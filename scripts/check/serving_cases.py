@@ -144,14 +144,16 @@ def cost_ignores_the_model_length(subject: Subject) -> None:
 
 
 def nothing_compiles_after_warmup(subject: Subject) -> None:
-    indexer = subject.indexer(num_heads=16, max_model_len=12288, max_num_seqs=2)
+    indexer = subject.indexer(num_heads=2 * subject.heads, max_model_len=12288, max_num_seqs=2)
     if not indexer._backend.compiles:
         raise NotApplicable("nothing is compiled here")
     scene = Scene(indexer, [12288])
     warm_up(indexer, scene.cache, progress=False)
     steps = list(itertools.product((1, 16, 17, 5965), repeat=2))
     plans = [indexer.plan([rows], [offset + rows], scene.table) for rows, offset in steps]
-    inputs = {rows: (scene.random(rows, 64), *scene.queries(rows)) for rows in {plan.padded_tokens for plan in plans}}
+    inputs = {
+        rows: (scene.random(rows, subject.dim), *scene.queries(rows)) for rows in {plan.padded_tokens for plan in plans}
+    }
     indexer._backend.synchronize()
     warmed = indexer._backend.compilations()
     for rows, offset in steps:

@@ -13,8 +13,6 @@ Size = TypeVar("Size")
 
 # Cases share one small geometry where they can, since every new one is compiled anew.
 DEFAULTS: dict[str, Any] = {
-    "num_heads": 8,
-    "head_dim": 64,
     "topk": 2048,
     "block_size": 64,
     "max_model_len": 32768,
@@ -29,14 +27,15 @@ class NotApplicable(Exception):
 
 
 class Subject:
-    def __init__(self, make_indexer: Callable[[IndexerConfig], Indexer]) -> None:
+    def __init__(self, make_indexer: Callable[[IndexerConfig], Indexer], heads: int = 8, dim: int = 64) -> None:
         self._make_indexer = make_indexer
+        self.heads, self.dim = heads, dim
         self._indexers: dict[IndexerConfig, Indexer] = {}
         self.default = self.indexer()
         self.device, self.backend = self.default.device, self.default.backend
 
     def indexer(self, **fields: Any) -> Indexer:
-        config = IndexerConfig(**{**DEFAULTS, **fields})
+        config = IndexerConfig(**{**DEFAULTS, "num_heads": self.heads, "head_dim": self.dim, **fields})
         indexer = self._indexers.get(config) or self._make_indexer(config)
         if indexer.backend == "hpu":  # it owns its graphs, whereas a cuda indexer owns only scratch
             self._indexers[config] = indexer

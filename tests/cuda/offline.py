@@ -6,6 +6,7 @@ Run as a program, without TRITON_INTERPRET: `python offline.py CAPABILITY` print
 import functools
 import itertools
 import json
+import os
 import sys
 
 import torch
@@ -14,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from dsa_indexer import Indexer, IndexerConfig
-from dsa_indexer.cuda import jit, target
+from dsa_indexer.cuda import choice, jit, target
 from dsa_indexer.warmup import warm_up
 
 
@@ -33,6 +34,7 @@ class AbsentGpu:
 
 
 def pretend(capability):
+    os.environ[choice.VARIABLE] = "triton"
     triton.runtime.driver.set_active(AbsentGpu(capability))
     target.describe = lambda device: target.for_capability(divmod(capability, 10), 132)
     JITFunction.__getitem__ = lambda self, grid: functools.partial(self.run, grid=grid, warmup=True)

@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import triton
 
 from dsa_indexer.cuda import target
+from dsa_indexer.cuda.hopper import compiler, source
 
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 KERNELS = {f"_{name}_kernel" for name in ("store", "query", "score", "maxima", "segment", "merge", "slot")}
@@ -33,6 +36,27 @@ def test_every_kernel_compiles_and_fits(capability):
 def test_warmup_reaches_every_specialisation():
     counts = build(90, "serve")
     assert counts["served"] == counts["warmed"] == counts["announced"] >= len(KERNELS)
+
+
+@pytest.mark.parametrize("heads", source.HEAD_COUNTS)
+def test_the_hopper_kernels_compile_once_and_overlap_their_products(heads, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    assert compiler.absence() is None
+    built = compiler.binary(heads)
+    monkeypatch.setattr("cuda.core.Program", None)
+    assert compiler.binary(heads) == built
+    (path,) = tmp_path.glob(f"*/{compiler.BINARY}")
+
+    def dump(*flags):
+        tools = {"PATH": str(Path(triton.knobs.nvidia.nvdisasm.path).parent)}
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, *flags, path], env=tools, text=True)
+
+    registers = dict(re.findall(r"Function (\w+):\s+REG:(\d+)", dump("-res-usage")))
+    assert set(registers) == set(source.KERNELS)
+    assert registers["score_keys"] == "168"  # with fewer, the scorers would wait for theirs for ever
+    # Where the compiler cannot prove overlap safe, it silently waits for every product.
+    waits = re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", dump("-sass", "-fun", "score_keys"))
+    assert waits == ["0x1"] * 7 + ["0x0"]
 
 
 def test_an_older_gpu_is_refused_at_start_up():

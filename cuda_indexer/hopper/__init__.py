@@ -1,0 +1,1 @@
+"""CUDA C++ kernels for sm_90, compiled through NVRTC."""

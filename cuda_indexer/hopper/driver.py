@@ -1,0 +1,86 @@
+"""Loads the kernels and launches them on PyTorch's current stream, through the driver."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from dsa_indexer.cuda.hopper import compiler
+from dsa_indexer.cuda.hopper.source import KERNELS, MOST_SHARED_BYTES, Grid
+
+ARGUMENT_BYTES = 256
+
+
+def _result(status: Any, value: Any = None) -> Any:
+    if status:
+        raise RuntimeError(f"the CUDA driver failed with {status.name}")
+    return value
+
+
+class _Module:
+    def __init__(self, heads: int, device_index: int) -> None:
+        image = compiler.binary(heads)
+        _result(*driver.cuInit(0))
+        self.context = _result(*driver.cuDevicePrimaryCtxRetain(_result(*driver.cuDeviceGet(device_index))))
+        _result(*driver.cuCtxPushCurrent(self.context))
+        try:
+            module = _result(*driver.cuModuleLoadData(image))
+            self.functions = {name: _result(*driver.cuModuleGetFunction(module, name.encode())) for name in KERNELS}
+            attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            for function in self.functions.values():
+                _result(*driver.cuFuncSetAttribute(function, attribute, MOST_SHARED_BYTES))
+        finally:
+            driver.cuCtxPopCurrent()
+
+
+_module = functools.cache(_Module)
+
+
+class Launcher:
+    """Serves one thread. Launch within `with`, which makes the device current, as it may not be for the caller."""
+
+    def __init__(self, heads: int, device: torch.device) -> None:
+        self._index = device.index
+        module = _module(heads, device.index)
+        self._context, self._functions = module.context, module.functions
+        self._config = functools.lru_cache(maxsize=4096)(_launch_config)
+        self._arguments = ctypes.create_string_buffer(ARGUMENT_BYTES)
+        self._argument_list = ctypes.c_void_p(ctypes.addressof(self._arguments))
+        self._stream = 0
+
+    def __enter__(self) -> None:
+        self._stream = torch._C._cuda_getCurrentRawStream(self._index)
+        _result(*driver.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *_: object) -> None:
+        driver.cuCtxPopCurrent()
+
+    def launch(self, kernel: str, grid: Grid, *arguments: int) -> None:
+        KERNELS[kernel].pack_into(self._arguments, 0, *arguments)
+        config = self._config(grid)
+        config.hStream = self._stream
+        _result(*driver.cuLaunchKernelEx(config, self._functions[kernel], ctypes.addressof(self._argument_list), 0))
+
+    def clusters_at_once(self, kernel: str, grid: Grid) -> int:
+        with self:
+            return _result(*driver.cuOccupancyMaxActiveClusters(self._functions[kernel], _launch_config(grid, False)))
+
+
+def _launch_config(grid: Grid, early: bool = True) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.blockDimX, config.sharedMemBytes = grid
+    config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    attributes = []
+    if early:
+        attributes.append(driver.CUlaunchAttribute())
+        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attributes[-1].value.programmaticStreamSerializationAllowed = 1
+    if config.gridDimY > 1:
+        attributes.append(driver.CUlaunchAttribute())
+        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster = attributes[-1].value.clusterDim
+        cluster.x, cluster.y, cluster.z = 1, config.gridDimY, 1
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config

@@ -1,0 +1,155 @@
+"""Launches a layer's kernels. It passes bare addresses, since making a view costs as much as a launch."""
+
+import functools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+
+from dsa_indexer.backend import Scratch
+from dsa_indexer.checks import FP8
+from dsa_indexer.config import IndexerConfig
+from dsa_indexer.cuda.hopper import selection, source
+from dsa_indexer.cuda.hopper.selection import HopperSelector
+from dsa_indexer.cuda.jit import note_compiled
+from dsa_indexer.cuda.pipeline import Operands, Pipeline
+from dsa_indexer.cuda.scheduling import Launch, Scheduler
+from dsa_indexer.cuda.target import Target
+from dsa_indexer.intmath import ceil_div
+
+if TYPE_CHECKING:
+    from dsa_indexer.cuda.hopper.driver import Launcher
+
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
+VECTORS_PER_BLOCK = source.QUANTIZING_THREADS // source.QUANTIZING_LANES
+
+
+class HopperPipeline(Pipeline):
+    def __init__(self, config: IndexerConfig, device: torch.device, target: Target, scratch: Scratch) -> None:
+        self._selector = HopperSelector(config.topk)
+        super().__init__(config, device, Scheduler(config, self._selector), scratch)
+        self.detail = f"Hopper kernels on {target.name}, FP8 tensor cores"
+        self._multiprocessors = target.multiprocessors
+        self._scoring_grid = target.multiprocessors, 1, source.SCORING_THREADS, source.SCORING_SHARED_BYTES
+        self._page_keys, self._power_of_two = config.page_keys, config.scale_format == "ue8m0"
+        self._q_bytes, self._weight_bytes = config.num_heads * config.head_dim, 4 * config.num_heads
+        self._layout = functools.lru_cache(maxsize=1024)(self._row_layout)
+        self._selection_grid = functools.lru_cache(maxsize=1024)(self._choose_selection_grid)
+
+    def warmup_launches(self) -> list[Launch]:
+        return [Launch(0, 1, 0, 0, 0, 0, 0, 0)]  # any launch loads them all
+
+    def warmup_kernels(self) -> int:
+        return len(source.KERNELS) + 1  # and Triton's, for slots
+
+    def store(self, k: torch.Tensor, key_slots: torch.Tensor, keys: torch.Tensor, scales: torch.Tensor | None) -> None:
+        assert scales is not None
+        launcher, rows = self._launcher, k.shape[0]
+        with launcher:
+            launcher.launch(
+                "store_keys",
+                (ceil_div(rows, VECTORS_PER_BLOCK), 1, source.QUANTIZING_THREADS, 0),
+                *(k.data_ptr(), key_slots.data_ptr(), keys.data_ptr(), scales.data_ptr()),
+                *(*k.stride(), keys.stride(0), scales.stride(0)),
+                *(rows, keys.shape[0] * self._page_keys, self._page_keys, FORMATS[k.dtype], self._power_of_two),
+            )
+
+    def select(self, launches: Iterable[Launch], step: Operands, out: torch.Tensor) -> None:
+        launcher, scratch, topk = self._launcher, self._scratch.take().data_ptr(), self.config.topk
+        out_strides, stop_row = out.stride(), 0
+        with launcher:
+            for first_row, stop_row, keys, window, *_ in launches:
+                rows, (carried, stride) = stop_row - first_row, self._layout(keys, window)
+                scores, scored = scratch + 4 * carried, keys > topk
+                if scored:
+                    queries = self._queries(step, first_row, rows, scratch + 4 * rows * stride)
+                grid, bitmap_words = self._selection_grid(rows, window + carried // 2 if scored else 0)
+                for first_key in range(0, keys, window) if scored else (0,):
+                    stop_key = min(first_key + window, keys)
+                    if scored:
+                        self._score(step, first_row, rows, *queries, first_key, stop_key, topk, scores, stride)
+                    launcher.launch(
+                        "select_best",
+                        grid,
+                        *(scores, step.visible.data_ptr() + 4 * first_row),
+                        *(out.data_ptr() + 4 * first_row * out_strides[0], stride, *out_strides),
+                        *(first_key, stop_key, topk, carried // 2, bitmap_words),
+                    )
+        if stop_row < out.shape[0]:
+            with torch.inference_mode():  # `out` may have been made there
+                out[stop_row:].fill_(-1)
+
+    def scores(self, launches: Iterable[Launch], step: Operands, out: torch.Tensor) -> None:
+        scratch = self._scratch.take().data_ptr()
+        with self._launcher:
+            for first_row, stop_row, keys, *_ in launches:
+                if keys:
+                    rows = stop_row - first_row
+                    queries = self._queries(step, first_row, rows, scratch)
+                    self._score(step, first_row, rows, *queries, 0, keys, 0, out[first_row].data_ptr(), out.stride(0))
+
+    @functools.cached_property
+    def _launcher(self) -> "Launcher":
+        from dsa_indexer.cuda.hopper.driver import Launcher
+
+        launcher = Launcher(self.config.num_heads, self._device)
+        note_compiled((name, self.config.num_heads, self._device) for name in source.KERNELS)
+        return launcher
+
+    @functools.cached_property
+    def _clusters_at_once(self) -> dict[int, int]:
+        grids = {size: selection.cluster_grid(1, selection.WIDEST_WINDOW, size)[0] for size in selection.CLUSTER_SIZES}
+        return {size: self._launcher.clusters_at_once("select_best", grid) for size, grid in grids.items()}
+
+    def _choose_selection_grid(self, rows: int, keys: int) -> tuple[source.Grid, int]:
+        return selection.choose_grid(rows, keys, self._multiprocessors, self._clusters_at_once)
+
+    def _row_layout(self, keys: int, window: int) -> tuple[int, int]:
+        """The words before a row's scores, and in the whole row."""
+        sizes = self.scheduler.row_bytes(keys, window)
+        return sizes.lists // 4, (sizes.lists + sizes.scores) // 4
+
+    def _queries(self, step: Operands, first_row: int, rows: int, space: int) -> tuple[int, int]:
+        """Where the rows' contiguous FP8 queries and FP32 weights are: in `space`, unless they came that way."""
+        q, weights = step.q, step.weights
+        q_strides, weight_strides = q.stride(), weights.stride()
+        q_address = q.data_ptr() + first_row * q_strides[0] * q.element_size()
+        weight_address = weights.data_ptr() + first_row * weight_strides[0] * weights.element_size()
+        ready = q.dtype == FP8 and weights.dtype == torch.float32 and q_address % 16 == 0
+        if ready and q.is_contiguous() and weights.is_contiguous():
+            return q_address, weight_address
+        prepared = space, space + rows * self._q_bytes
+        self._launcher.launch(
+            "quantize_queries",
+            (ceil_div(rows * self.config.num_heads, VECTORS_PER_BLOCK), 1, source.QUANTIZING_THREADS, 0),
+            *(q_address, weight_address, *prepared, *q_strides, *weight_strides),
+            *(rows, FORMATS[q.dtype], FORMATS[weights.dtype], self._power_of_two),
+        )
+        return prepared
+
+    def _score(
+        self,
+        step: Operands,
+        first_row: int,
+        rows: int,
+        q: int,
+        weights: int,
+        first_key: int,
+        stop_key: int,
+        unscored: int,
+        out: int,
+        out_stride: int,
+    ) -> None:
+        table, keys, scales = step.block_table, step.keys, step.scales
+        assert scales is not None
+        for row in range(0, rows, source.MOST_SCORED_ROWS):
+            offset = 4 * (first_row + row)
+            self._launcher.launch(
+                "score_keys",
+                self._scoring_grid,
+                *(q + row * self._q_bytes, weights + row * self._weight_bytes),
+                *(step.request_ids.data_ptr() + offset, step.visible.data_ptr() + offset),
+                *(table.data_ptr(), keys.data_ptr(), scales.data_ptr(), out + 4 * row * out_stride),
+                *(table.shape[1], keys.stride(0), scales.stride(0), out_stride, keys.shape[0], self._page_keys),
+                *(min(rows - row, source.MOST_SCORED_ROWS), first_key, stop_key, unscored),
+            )

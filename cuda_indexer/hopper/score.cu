@@ -1,0 +1,338 @@
+// Scores query rows against paged keys, in decode and prefill alike.
+//
+// One block runs on each multiprocessor. Its loader warpgroup sends 512 keys through a ring of shared memory, then
+// tiles of the queries that see them. Two scorer warpgroups hold those keys in registers, as the rows of a matrix, and
+// multiply each tile by them. A score depends on its own query and key alone.
+
+namespace scoring {
+
+constexpr int STAGE_VECTORS = 128;  // keys, or tokens times heads
+constexpr int TILE_TOKENS = STAGE_VECTORS / HEADS;
+constexpr int KEY_STAGES = 4, BLOCK_KEYS = KEY_STAGES * STAGE_VECTORS;
+constexpr int SCORER_WARPS = 8, LOADER_WARPS = 4;
+constexpr int GROUP_ROWS = 128;
+constexpr int LOAD_COST = 3;     // reading a block of keys takes as long as scoring this many tiles
+constexpr int WEIGHT_PITCH = 36;  // 32 weights a lane, staggered across the banks
+static_assert(SCORING_THREADS == 32 * (SCORER_WARPS + LOADER_WARPS) && DIM == 128);
+static_assert(HEADS == 32 || HEADS == 64, "a token's heads must lie in one lane or two");
+
+struct Arguments {
+  const uint8_t* q;
+  const float* weights;
+  const int* request_ids;
+  const int* visible;
+  const int* block_table;
+  const uint8_t* keys;
+  const float* scales;
+  float* out;  // [row, key - first_key]
+  int64_t table_width, key_page_stride, scale_page_stride, out_stride;
+  int pages, page_keys, rows, first_key, stop_key;
+  int unscored;  // rows that see no more keys than this are passed over
+};
+
+// Sent with a block's first keys. Keys count from `first_key`.
+struct alignas(16) Job {
+  int first_row, stop_row, key, end;
+};
+
+struct Shared {
+  uint8_t vectors[STAGES][STAGE_VECTORS * DIM];
+  alignas(16) float factors[STAGES][4 * WEIGHT_PITCH];  // the keys' scales, or the queries' weights
+  int visible[STAGES][4];
+  Job jobs[STAGES];
+  Barrier filled[STAGES], emptied[STAGES];
+  int group_costs[MOST_SCORED_ROWS / GROUP_ROWS];
+};
+static_assert(sizeof(Shared) <= SCORING_SHARED_BYTES, "the launch must give this much");
+
+DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
+
+struct Ring {
+  int stage = 0, parity = 0;
+
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+
+  DEVICE void wait_until_empty() { shared().emptied[stage].wait(parity ^ 1); }
+  DEVICE void wait_until_filled() { shared().filled[stage].wait(parity); }
+
+  DEVICE void send() {
+    shared().filled[stage].arrive_once_copied();
+    __syncwarp();
+    if (lane_index() == 0) shared().filled[stage].arrive();
+    advance();
+  }
+
+  DEVICE void release() {
+    __syncwarp();
+    if (lane_index() == 0) shared().emptied[stage].arrive();
+    advance();
+  }
+};
+
+// Adjacent rows of one request, within a group, of which the last sees the most keys.
+struct Band {
+  int first_row, request, end, cost;
+};
+
+DEVICE int block_cost(int rows) { return max(ceil_div(rows, TILE_TOKENS), LOAD_COST); }
+
+DEVICE int scored_keys(const Arguments& args, int row) {
+  const int seen = row < args.rows ? args.visible[row] : 0;
+  return seen > args.unscored ? max(min(seen, args.stop_key) - args.first_key, 0) : 0;
+}
+
+// Gives each lane the band that ends at its row of these 32; where none does, the cost is 0.
+DEVICE Band bands_ending_in(const Arguments& args, int first_row, int& open_row) {
+  const int row = first_row + lane_index(), end = scored_keys(args, row), next_end = scored_keys(args, row + 1);
+  const int request = args.request_ids[min(row, args.rows - 1)];
+  const int next_request = args.request_ids[min(row + 1, args.rows - 1)];
+  const bool ends = request != next_request || end == 0 || next_end < end || (row + 1) % GROUP_ROWS == 0;
+  const uint32_t endings = __ballot_sync(ALL_LANES, ends), earlier = endings & ((1u << lane_index()) - 1);
+  const int start = earlier ? first_row + 32 - __clz(earlier) : open_row;
+  if (endings) open_row = first_row + 32 - __clz(endings);
+  return {start, request, end, ends ? ceil_div(end, BLOCK_KEYS) * block_cost(row + 1 - start) : 0};
+}
+
+// Every block costs the whole launch, so that each can take an equal share of it with no queue between them.
+DEVICE void cost_groups(const Arguments& args) {
+  for (int group = warp_index(); group * GROUP_ROWS < args.rows; group += SCORING_THREADS / 32) {
+    int open_row = group * GROUP_ROWS, cost = 0;
+#pragma unroll
+    for (int row = 0; row < GROUP_ROWS; row += 32) cost += bands_ending_in(args, group * GROUP_ROWS + row, open_row).cost;
+    cost = warp_sum(cost);
+    if (lane_index() == 0) shared().group_costs[group] = cost;
+  }
+}
+
+DEVICE void send_keys(const Arguments& args, Ring& ring, int request, const Job& job) {
+  const int thread = threadIdx.x % STAGE_VECTORS, lane = lane_index();
+  const bool aligned = (reinterpret_cast<uint64_t>(args.keys) | args.key_page_stride) % 16 == 0;
+  const int* table = args.block_table + request * args.table_width;
+  int pages[KEY_STAGES], offsets[KEY_STAGES];
+#pragma unroll
+  for (int part = 0; part < KEY_STAGES; ++part) {
+    const uint32_t position = args.first_key + min(job.key + part * STAGE_VECTORS + thread, job.end - 1);
+    pages[part] = table[position / args.page_keys];
+    offsets[part] = position % args.page_keys;
+  }
+#pragma unroll 1
+  for (int part = 0; part < KEY_STAGES; ++part) {
+    const int page = min(max(pages[0], 0), args.pages - 1), offset = offsets[0];
+#pragma unroll
+    for (int later = 1; later < KEY_STAGES; ++later) pages[later - 1] = pages[later], offsets[later - 1] = offsets[later];
+    ring.wait_until_empty();
+    if (thread == 0) shared().jobs[ring.stage] = job;
+    if (job.key + part * STAGE_VECTORS + thread - lane < job.end) {
+      uint8_t* vectors = shared().vectors[ring.stage];
+      const int64_t own = page * args.key_page_stride + offset * DIM;
+      copy_4_async(&shared().factors[ring.stage][thread], args.scales + page * args.scale_page_stride + offset);
+      // Key i keeps its chunk c at c ^ (i / 4 % 8), since a fragment reads every fourth key.
+      if (aligned) {
+#pragma unroll
+        for (int four = 0; four < 8; ++four) {
+          const int owner = 4 * four + lane / 8, chunk = lane % 8;
+          const uint8_t* source = args.keys + __shfl_sync(ALL_LANES, own, owner) + 16 * chunk;
+          copy_16_async(vectors + (thread - lane + owner) * DIM + 16 * (chunk ^ four), source);
+        }
+      } else {
+#pragma unroll 1
+        for (int byte = 0; byte < DIM; ++byte) vectors[thread * DIM + (byte ^ 16 * (lane / 4))] = args.keys[own + byte];
+      }
+    }
+    ring.send();
+  }
+}
+
+// The columns are dealt so that lane i of each four receives the products of vectors 32i to 32i + 31.
+DEVICE void send_queries(const Arguments& args, Ring& ring, int row, int stop_row) {
+  const int thread = threadIdx.x % STAGE_VECTORS, vectors = (stop_row - row) * HEADS;
+  const int64_t first = int64_t(row) * HEADS;
+  const uint8_t* source = args.q + first * DIM + 16 * thread;
+  ring.wait_until_empty();
+#pragma unroll
+  for (int sixteen = 0; sixteen < 8; ++sixteen) {
+    const int column = 64 * (sixteen % 2) + 8 * (thread / 16) + 2 * (sixteen / 2) + thread / 8 % 2;
+    uint8_t* target = shared().vectors[ring.stage] + column * DIM + 16 * (thread % 8 ^ column % 8);
+    if (16 * sixteen < vectors) copy_16_async(target, source + 16 * sixteen * DIM);
+  }
+  if (thread < vectors)
+    copy_4_async(&shared().factors[ring.stage][thread / 32 * WEIGHT_PITCH + thread % 32], args.weights + first + thread);
+  if (thread < min(TILE_TOKENS, stop_row - row))
+    copy_4_async(&shared().visible[ring.stage][thread], args.visible + row + thread);
+  ring.send();
+}
+
+// Sends the work that lies between two of the band's own costs.
+DEVICE void send_band(const Arguments& args, Ring& ring, const Band& band, int stop_row, int from, int to) {
+  const int cost = block_cost(stop_row - band.first_row);
+  for (int block = from / cost; block * cost < to; ++block) {
+    const int first = band.first_row + max(from - block * cost, 0) * TILE_TOKENS;
+    const int stop = min(band.first_row + min(to - block * cost, cost) * TILE_TOKENS, stop_row);
+    if (first >= stop) continue;
+    send_keys(args, ring, band.request, {first, stop, block * BLOCK_KEYS, band.end});
+    for (int row = first; row < stop; row += TILE_TOKENS) send_queries(args, ring, row, stop);
+  }
+}
+
+DEVICE void load(const Arguments& args) {
+  const int groups = ceil_div(args.rows, GROUP_ROWS);
+  int total = 0;
+  for (int group = lane_index(); group < groups; group += 32) total += shared().group_costs[group];
+  total = warp_sum(total);
+  const int even = total / gridDim.x, spare = total % gridDim.x, block = blockIdx.x;
+  // Both count from the row that the search has reached.
+  int from = block * even + block * spare / gridDim.x, to = (block + 1) * even + (block + 1) * spare / gridDim.x;
+
+  Ring ring;
+  if (from < to) {
+    int group = 0;
+    for (int cost; (cost = shared().group_costs[group]) <= from; ++group) from -= cost, to -= cost;
+    for (int row = group * GROUP_ROWS, open_row = row; to > 0 && row < args.rows; row += 32) {
+      const Band own = bands_ending_in(args, row, open_row);
+      const int through = sum_through_lane(own.cost);
+      uint32_t mine = __ballot_sync(ALL_LANES, own.cost && through > from && through - own.cost < to);
+      for (; mine; mine &= mine - 1) {
+        const int lane = __ffs(mine) - 1;
+        const Band band = {__shfl_sync(ALL_LANES, own.first_row, lane), __shfl_sync(ALL_LANES, own.request, lane),
+                           __shfl_sync(ALL_LANES, own.end, lane), __shfl_sync(ALL_LANES, own.cost, lane)};
+        const int before = __shfl_sync(ALL_LANES, through, lane) - band.cost;
+        send_band(args, ring, band, row + lane + 1, max(from - before, 0), min(to - before, band.cost));
+      }
+      const int passed = __shfl_sync(ALL_LANES, through, 31);
+      from -= passed, to -= passed;
+    }
+  }
+  ring.wait_until_empty();
+  if (threadIdx.x % STAGE_VECTORS == 0) shared().jobs[ring.stage] = {};
+  ring.send();
+  wait_for_copies();
+}
+
+// A warp's 64 keys. Row r of matrix m is key 4r + m, which gives each lane runs of four adjacent scores.
+struct Keys {
+  static constexpr int RUNS = HEADS == 32 ? 2 : 1;
+  uint32_t matrices[4][4][4];
+  float4 scales[RUNS];
+
+  static DEVICE int run_start(int run) { return 4 * (lane_index() / 4 + 8 * (RUNS == 2 ? run : lane_index() % 2)); }
+
+  DEVICE void take(int stage, int first) {
+    const int row = lane_index() % 16;
+#pragma unroll
+    for (int matrix = 0; matrix < 4; ++matrix)
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        const int chunk = (2 * step + lane_index() / 16) ^ row % 8;
+        load_fragment(matrices[matrix][step], shared().vectors[stage] + (first + 4 * row + matrix) * DIM + 16 * chunk);
+      }
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run)
+      scales[run] = *reinterpret_cast<const float4*>(&shared().factors[stage][first + run_start(run)]);
+  }
+};
+
+// Each lane's weighted sums over its 32 heads. Half a tile is summed while the tensor cores work on the next.
+DEVICE void sum_heads(const Keys& keys, int stage, float (&products)[2][32], float (&sums)[2][4]) {
+  const uint8_t* columns = shared().vectors[stage];
+  start_products(products[0], keys.matrices[0], columns);
+  alignas(16) float weights[32];
+#pragma unroll
+  for (int head = 0; head < 32; head += 4)
+    *reinterpret_cast<float4*>(weights + head) =
+        *reinterpret_cast<const float4*>(&shared().factors[stage][lane_index() % 4 * WEIGHT_PITCH + head]);
+  float chains[4];  // with fewer, the compiler puts sums off for want of parallel work, and runs out of registers
+#pragma unroll
+  for (int unit = 0; unit < 8; ++unit) {
+    const int matrix = unit / 2, half = unit % 2;
+    if (unit < 7) {
+      start_products(products[1 - half], keys.matrices[(unit + 1) / 2], columns + (1 - half) * 64 * DIM);
+      finish_products<1>(products[half]);
+    } else {
+      finish_products<0>(products[half]);
+    }
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const int head = 16 * half + i / 4 * 2 + i % 2;
+      chains[i % 4] = fmaf(relu(products[half][i]), weights[head], head > 1 ? chains[i % 4] : 0.0f);
+    }
+    if (half) sums[0][matrix] = chains[0] + chains[1], sums[1][matrix] = chains[2] + chains[3];
+  }
+}
+
+DEVICE void write_run(float* out, const float (&sums)[4], float4 scales, int count, bool aligned) {
+  const float4 scores = {sums[0] * scales.x, sums[1] * scales.y, sums[2] * scales.z, sums[3] * scales.w};
+  if (aligned && count >= 4) {
+    *reinterpret_cast<float4*>(out) = scores;
+  } else if (count > 0) {
+    out[0] = scores.x;
+    if (count > 1) out[1] = scores.y;
+    if (count > 2) out[2] = scores.z;
+    if (count > 3) out[3] = scores.w;
+  }
+}
+
+DEVICE void score(const Arguments& args, int warp) {
+  const int token = lane_index() % 4 * 32 / HEADS;
+  const bool aligned = (reinterpret_cast<uint64_t>(args.out) | 4 * args.out_stride) % 16 == 0;
+  Ring ring;
+  Keys keys = {};
+  float products[2][32] = {};
+  while (true) {
+    ring.wait_until_filled();
+    const Job job = shared().jobs[ring.stage];
+    if (job.first_row == job.stop_row) return;
+#pragma unroll 1
+    for (int part = 0; part < KEY_STAGES; ++part) {
+      ring.wait_until_filled();
+      if (part == warp / 2) keys.take(ring.stage, warp % 2 * 64);
+      ring.release();
+    }
+    const bool has_keys = job.key + warp / 4 * (BLOCK_KEYS / 2) < job.end;
+    const int key = job.key + 64 * warp;
+    float* out = args.out + (job.first_row + token) * args.out_stride + key;
+    for (int row = job.first_row; row < job.stop_row; row += TILE_TOKENS, out += TILE_TOKENS * args.out_stride) {
+      ring.wait_until_filled();
+      if (!has_keys) {
+        ring.release();
+        continue;
+      }
+      const int seen = row + token < job.stop_row ? shared().visible[ring.stage][token] : 0;
+      float sums[2][4];
+      sum_heads(keys, ring.stage, products, sums);
+      ring.release();
+      if (Keys::RUNS == 1) {
+        const bool odd = lane_index() % 2;
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          sums[0][i] = (odd ? sums[1][i] : sums[0][i]) + __shfl_xor_sync(ALL_LANES, odd ? sums[0][i] : sums[1][i], 1);
+      }
+      const int count = min(seen, args.stop_key) - args.first_key - key;
+#pragma unroll
+      for (int run = 0; run < Keys::RUNS; ++run)
+        write_run(out + Keys::run_start(run), sums[run], keys.scales[run], count - Keys::run_start(run), aligned);
+    }
+  }
+}
+
+}  // namespace scoring
+
+KERNEL(SCORING_THREADS) score_keys(const scoring::Arguments args) {
+  using namespace scoring;
+  if (threadIdx.x < STAGES) {
+    shared().filled[threadIdx.x].expect(33 * LOADER_WARPS);
+    shared().emptied[threadIdx.x].expect(SCORER_WARPS);
+  }
+  follow_previous_kernel();
+  cost_groups(args);
+  __syncthreads();
+  const int warp = warp_index();
+  if (warp >= SCORER_WARPS) {
+    shrink_registers<72>();
+    load(args);
+  } else {
+    grow_registers<216>();
+    score(args, warp);
+  }
+}

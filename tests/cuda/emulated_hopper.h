@@ -1,0 +1,278 @@
+// Stands in for hardware.cuh and CUDA's built-ins, so that the Hopper kernels run on a CPU.
+//
+// Each thread is a fibre. Warps run in a shuffled order, each until it blocks, so a missing barrier shows. Shared memory
+// starts as garbage and ends at a guard page, and products are read only when they are waited for.
+
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <random>
+#include <vector>
+
+#define DEVICE inline
+#define DEVICE_CALL inline
+#define KERNEL(threads) extern "C" void
+
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) int4 { int x, y, z, w; };
+struct Index { unsigned x, y; };
+static Index threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulation {
+
+struct Meeting {
+  int expected = 0, arrived = 0;
+  uint32_t round = 0;
+};
+
+struct Product {
+  float* into;
+  const uint32_t (*rows)[4];
+  const uint8_t* columns;
+};
+
+struct Warp {
+  Meeting meeting;
+  uint64_t posted[2][32];
+  std::deque<Product> products[32];
+};
+
+struct Block {
+  Meeting meeting;
+  uint8_t* memory;
+};
+
+struct Fibre {
+  void* resume[5];
+  const uint32_t* watched;
+  uint32_t while_equal;
+  bool started, done;
+  unsigned thread, rank;
+  Warp* warp;
+};
+
+constexpr size_t STACK = 64 << 10, SHARED = 256 << 10;
+static std::vector<Block> blocks;
+static Meeting cluster;
+static Fibre* self;
+static void* scheduler[5];
+static void (*body)(const void*);
+static const void* arguments;
+
+[[noreturn]] __attribute__((noipa)) static void jump(void** to) { __builtin_longjmp(to, 1); }
+
+__attribute__((noipa)) static void wait_while(const uint32_t* watched, uint32_t value) {
+  if (*watched != value) return;
+  self->watched = watched, self->while_equal = value;
+  if (!__builtin_setjmp(self->resume)) jump(scheduler);
+}
+
+static void meet(Meeting& meeting) {
+  if (++meeting.arrived == meeting.expected) meeting.arrived = 0, ++meeting.round;
+  else wait_while(&meeting.round, meeting.round);
+}
+
+template <class T> const uint64_t* exchange(T value) {
+  uint64_t* posted = self->warp->posted[self->warp->meeting.round % 2];
+  posted[self->thread % 32] = 0;
+  std::memcpy(&posted[self->thread % 32], &value, sizeof value);
+  meet(self->warp->meeting);
+  return posted;
+}
+
+template <class T> T from_lane(T value, int lane) {
+  std::memcpy(&value, &exchange(value)[lane], sizeof value);
+  return value;
+}
+
+static void start() {
+  body(arguments);
+  self->done = true;
+  jump(scheduler);
+}
+
+__attribute__((noipa)) static void run(Fibre& fibre, char* stack) {
+  self = &fibre, threadIdx = {fibre.thread, 0}, blockIdx.y = fibre.rank;
+  if (__builtin_setjmp(scheduler)) return;
+  if (fibre.started) jump(fibre.resume);
+  fibre.started = true;
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stack, 0, STACK};
+  makecontext(&context, start, 0);
+  setcontext(&context);
+}
+
+static char* reserve(size_t bytes) {
+  return static_cast<char*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+}
+
+static bool run_cluster(size_t shared_bytes) {
+  static char *stacks = reserve(8192 * STACK), *memory = reserve(8 * SHARED);
+  static std::mt19937 random;
+  const unsigned threads = blockDim.x, count = threads * gridDim.y;
+  blocks.assign(gridDim.y, {{int(threads)}, nullptr});
+  cluster = {int(count)};
+  for (unsigned rank = 0; rank < gridDim.y; ++rank) {
+    char* guard = memory + (rank + 1) * SHARED - 16384;
+    mprotect(guard, 16384, PROT_NONE);
+    blocks[rank].memory = static_cast<uint8_t*>(std::memset(guard - shared_bytes, 0x7B, shared_bytes));
+  }
+  static std::vector<Warp> warps(256);
+  std::vector<Fibre> fibres(count);
+  std::vector<unsigned> order(count / 32);
+  for (unsigned i = 0; i < count; ++i) fibres[i] = {{}, nullptr, 0, false, false, i % threads, i / threads, &warps[i / 32]};
+  for (unsigned warp = 0; warp < count / 32; ++warp) order[warp] = warp, warps[warp].meeting = {32};
+  std::vector<unsigned> finished(gridDim.y);
+  for (unsigned left = count; left;) {
+    bool moved = false;
+    std::shuffle(order.begin(), order.end(), random);
+    for (unsigned warp : order)
+      for (bool again = true; again;) {
+        again = false;
+        for (unsigned i = 32 * warp; i < 32 * warp + 32; ++i) {
+          Fibre& fibre = fibres[i];
+          if (fibre.done || (fibre.watched && *fibre.watched == fibre.while_equal)) continue;
+          run(fibre, stacks + i * STACK);
+          moved = again = true;
+          if (fibre.done && (--left, ++finished[fibre.rank] == threads))
+            std::memset(blocks[fibre.rank].memory, 0x7B, shared_bytes);
+        }
+      }
+    if (!moved) return false;
+  }
+  return true;
+}
+
+static float decode_fp8(int code) {
+  const int exponent = code >> 3 & 15, mantissa = code & 7;
+  const float magnitude = (code & 127) == 127 ? NAN : exponent ? std::ldexp(8 + mantissa, exponent - 10) : mantissa / 512.f;
+  return code & 128 ? -magnitude : magnitude;
+}
+
+static const std::vector<float> FP8 = [] {
+  std::vector<float> values;
+  for (int code = 0; code < 256; ++code) values.push_back(decode_fp8(code));
+  return values;
+}();
+
+static uint32_t encode_fp8(float value) {
+  if (value != value) return 127;
+  const float magnitude = std::min(std::fabs(value), 448.f);
+  int code = std::lower_bound(FP8.begin(), FP8.begin() + 127, magnitude) - FP8.begin();
+  if (code) {
+    const float middle = (FP8[code - 1] + FP8[code]) / 2;
+    code -= magnitude < middle || (magnitude == middle && code % 2);
+  }
+  return code | std::signbit(value) << 7;
+}
+
+static void multiply(std::deque<Product> (&lanes)[32]) {
+  static float rows[16][128], columns[128][64];
+  for (int lane = 0; lane < 32; ++lane)
+    for (int word = 0; word < 16; ++word)
+      for (int byte = 0; byte < 4; ++byte)
+        rows[lane / 4 + word % 2 * 8][word / 2 * 16 + lane % 4 * 4 + byte] =
+            FP8[lanes[lane].front().rows[word / 4][word % 4] >> 8 * byte & 255];
+  for (int column = 0; column < 64; ++column)
+    for (int i = 0; i < 128; ++i) columns[i][column] = FP8[lanes[0].front().columns[128 * column + (i ^ column % 8 * 16)]];
+  for (int row = 0; row < 16; ++row) {
+    float sums[64] = {};
+    for (int i = 0; i < 128; ++i)
+      for (int column = 0; column < 64; ++column) sums[column] += rows[row][i] * columns[i][column];
+    for (int column = 0; column < 64; ++column)
+      lanes[row % 8 * 4 + column / 2 % 4].front().into[column / 8 * 4 + row / 8 * 2 + column % 2] = sums[column];
+  }
+  for (auto& lane : lanes) lane.pop_front();
+}
+
+}  // namespace emulation
+
+// Returns 0, or 1 after a deadlock.
+extern "C" int launch(void (*kernel)(const void*), const void* arguments, int clusters, int size, int threads, int shared) {
+  emulation::body = kernel, emulation::arguments = arguments;
+  gridDim = {unsigned(clusters), unsigned(size)}, blockDim = {unsigned(threads), 1};
+  for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x)
+    if (!emulation::run_cluster(shared)) return 1;
+  return 0;
+}
+
+template <class Arguments> void call(void (*kernel)(Arguments), const void* bytes) {
+  kernel(*static_cast<const Arguments*>(bytes));
+}
+
+template <class A, class B> auto min(A a, B b) { return std::min<std::common_type_t<A, B>>(a, b); }
+template <class A, class B> auto max(A a, B b) { return std::max<std::common_type_t<A, B>>(a, b); }
+inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
+inline float __int_as_float(int value) { return __builtin_bit_cast(float, value); }
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
+inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
+inline int atomicAdd(int* counter, int more) { return (*counter += more) - more; }
+inline void atomicOr(uint32_t* word, uint32_t bits) { *word |= bits; }
+
+inline void __syncwarp() { emulation::exchange(0); }
+inline void __syncthreads() { emulation::meet(emulation::blocks[blockIdx.y].meeting); }
+template <class T> T __shfl_sync(uint32_t, T value, int lane) { return emulation::from_lane(value, lane); }
+template <class T> T __shfl_xor_sync(uint32_t, T value, int mask) { return emulation::from_lane(value, threadIdx.x % 32 ^ mask); }
+template <class T> T __shfl_up_sync(uint32_t, T value, int distance) {
+  const int lane = threadIdx.x % 32;
+  return emulation::from_lane(value, lane < distance ? lane : lane - distance);
+}
+inline int __reduce_add_sync(uint32_t, int value) {
+  const uint64_t* lanes = emulation::exchange(value);
+  uint64_t sum = 0;
+  for (int lane = 0; lane < 32; ++lane) sum += lanes[lane];
+  return sum;
+}
+inline uint32_t __ballot_sync(uint32_t, bool vote) { return __reduce_add_sync(0, uint32_t(vote) << threadIdx.x % 32); }
+
+inline uint8_t* shared_memory() { return emulation::blocks[blockIdx.y].memory; }
+inline void follow_previous_kernel() {}
+inline void sync_cluster() { emulation::meet(emulation::cluster); }
+template <class T> const T* in_cluster_block(const T* pointer, int rank) {
+  return reinterpret_cast<const T*>(emulation::blocks.at(rank).memory + (reinterpret_cast<const uint8_t*>(pointer) - shared_memory()));
+}
+template <int> void shrink_registers() {}
+template <int> void grow_registers() {}
+inline float relu(float value) { return value <= 0 ? 0 : value; }
+inline float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
+inline uint32_t to_fp8_pair(float low, float high) { return emulation::encode_fp8(low) | emulation::encode_fp8(high) << 8; }
+
+struct Barrier {
+  uint32_t parity;
+  uint16_t expected, arrived;
+
+  void expect(int arrivals) { *this = {0, uint16_t(arrivals), 0}; }
+  void arrive() { if (++arrived == expected) arrived = 0, parity ^= 1; }
+  void arrive_once_copied() { arrive(); }
+  void wait(int phase) { emulation::wait_while(&parity, phase); }
+};
+
+inline void copy_16_async(void* target, const void* source) { *static_cast<int4*>(target) = *static_cast<const int4*>(source); }
+inline void copy_4_async(void* target, const void* source) { *static_cast<int*>(target) = *static_cast<const int*>(source); }
+inline void wait_for_copies() {}
+
+inline void load_fragment(uint32_t (&words)[4], const void* row) {
+  const uint64_t* rows = emulation::exchange(row);
+  const int lane = threadIdx.x % 32;
+  for (int word = 0; word < 4; ++word) words[word] = reinterpret_cast<const uint32_t*>(rows[8 * word + lane / 4])[lane % 4];
+}
+
+inline void start_products(float (&d)[32], const uint32_t (&rows)[4][4], const void* columns) {
+  if ((static_cast<const uint8_t*>(columns) - shared_memory()) % 1024) __builtin_trap();
+  std::fill(d, d + 32, NAN);
+  emulation::self->warp->products[threadIdx.x % 32].push_back({d, rows, static_cast<const uint8_t*>(columns)});
+}
+
+template <int LATER> void finish_products(float (&)[32]) {
+  __syncwarp();
+  while (threadIdx.x % 32 == 0 && emulation::self->warp->products[0].size() > LATER)
+    emulation::multiply(emulation::self->warp->products);
+  __syncwarp();
+}
