@@ -6,14 +6,13 @@ import pytest
 
 from dsa_indexer import Indexer
 from dsa_indexer.hpu import selection
-from dsa_indexer.scripts.bench import workloads
+from dsa_indexer.scripts.bench import shapes
 from dsa_indexer.scripts.cli import main
 
 
 @pytest.fixture
 def small_shapes(monkeypatch):
-    shapes = [workloads.Shape("prefill", 1, 4, 4096), workloads.Shape("decode", 2, 2, 4096)]
-    monkeypatch.setattr(workloads, "CPU_SHAPES", shapes)
+    monkeypatch.setattr(shapes, "for_cpu", lambda: [shapes.prefill(4, 4096), shapes.decode(2, 2, 4096)])
     monkeypatch.setattr("dsa_indexer.scripts.timing.MOST_REPEATS", 3)
 
 
@@ -51,7 +50,7 @@ def test_bench_times_us_beside_torch_topk(capsys):
     assert main(["bench", "--device", "cpu", "--heads", "4", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert [list(result["microseconds"]) for result in report["results"]] == [
-        ["dsa-indexer", "matmul + torch.topk"]
+        ["dsa-indexer", "einsum + torch.topk"]
     ] * 2
     ours, theirs = report["results"][0]["microseconds"].values()
     assert report["speedups"][0]["geometric_mean"] == pytest.approx(theirs / ours, abs=1e-3)
@@ -69,6 +68,8 @@ def test_bench_times_no_wrong_result(capsys):
     [
         (["check", "--only", "nothing like it"], "--only must be part of a case's name"),
         (["check", "--device", "tpu"], "device must be"),
+        (["bench", "--suite", "mixed"], "--suite mixed needs --trace"),
+        (["bench", "--only", "nothing like it"], "--only must be part of a shape's name"),
         (["bench", "--backend", "reference"], "the reference is not built for speed"),
     ],
 )

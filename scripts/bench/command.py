@@ -8,16 +8,23 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from dsa_indexer import Indexer, IndexerConfig
+from dsa_indexer import Indexer
 from dsa_indexer.config import INTEGER_LIMITS
 from dsa_indexer.scripts import options, timing
-from dsa_indexer.scripts.bench import contenders, workloads
+from dsa_indexer.scripts.bench import chart, contenders, machine, shapes
 from dsa_indexer.scripts.bench.contenders import OURS, Contender
-from dsa_indexer.scripts.bench.workloads import Shape, Workload
+from dsa_indexer.scripts.bench.machine import Ceilings
+from dsa_indexer.scripts.bench.shapes import Shape
+from dsa_indexer.scripts.bench.workloads import Workload
+from dsa_indexer.scripts.buckets.plot import format_of
 from dsa_indexer.scripts.environment import describe_environment
 from dsa_indexer.scripts.verify import Mismatch
+from dsa_indexer.warmup.files import replace_file
 
-PHASES = ("prefill", "decode")
+SUITES = ("prefill", "decode", "budget", "ragged", "unequal", "v4", "patterns", "mixed")
+UNVARIED = "the plain shape"
+
+Result = dict[str, Any]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -28,73 +35,110 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         default=[64, 32],
         help="default: 64 32",
     )
-    parser.add_argument("--phase", choices=PHASES, help="default: both")
+    parser.add_argument("--suite", choices=SUITES, nargs="+", help="default: all; mixed needs --trace")
+    parser.add_argument("--only", default="", metavar="TEXT", help="time the shapes whose names contain TEXT")
+    parser.add_argument("--trace", metavar="FILE", help="a Mooncake or Azure trace, to take mixed steps from")
+    parser.add_argument("--plot", metavar="FILE", help="draw the speeds, as .png, .svg or .pdf")
     options.add_device_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.backend == "reference":
         raise ValueError("--backend must be auto, hpu or cuda: the reference is not built for speed")
-    probe = options.make_indexer(args, IndexerConfig(num_heads=max(args.heads), max_scratch_mb=workloads.BUDGET_MB))
-    shapes = workloads.CPU_SHAPES if probe.device.type == "cpu" else workloads.ACCELERATOR_SHAPES
-    cases = [(heads, shape) for heads in args.heads for shape in shapes if args.phase in (None, shape.phase)]
-    entrants, notes = contenders.available(probe.device)
-    environment = describe_environment(probe)
-    method = f"{timing.method(probe)}; top-k {workloads.TOPK}, {workloads.BUDGET_MB} MiB"
+    plot_format = args.plot and format_of(args.plot)
+    probe = options.make_indexer(args, shapes.decode(1, 1, 1).config(max(args.heads)))
+    chosen = _chosen_shapes(args, on_cpu=probe.device.type == "cpu")
+    entrants, notes = contenders.available(probe)
+    environment, method = describe_environment(probe), f"{timing.method(probe)}; {shapes.BUDGET_MB} MiB"
     show = functools.partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
-    show(*(f"{key}: {value}" for key, value in environment.items()), f"method: {method}\n", sep="\n")
-    show(_table_row("microseconds", "heads", entrants))
-    results = []
-    for heads, shape in cases:
-        results.append(_measure(options.make_indexer(args, workloads.config_for(shape, heads)), shape, entrants, notes))
-        show(_table_row(shape, heads, (results[-1]["microseconds"].get(name, "-") for name in entrants)))
-    speedups = _speedups(results, [name for name in entrants if name != OURS])
+    show(*(f"{key}: {value}" for key, value in environment.items()), f"method: {method}", sep="\n")
+    report: Result = {"environment": environment, "method": method, "notes": notes}
+    if ceilings := machine.measure_ceilings(probe):
+        report["ceilings"] = ceilings._asdict()
+        show(f"ceilings: {ceilings[0] / 1e12:.0f} TFLOP/s in FP8, {ceilings[1] / 1e12:.2f} TB/s read")
+    if probe.backend == probe.device.type == "cuda":
+        report["host_microseconds"] = round(1e6 * machine.host_seconds(probe), 1)
+        show(f"host time of an eager store and select: {report['host_microseconds']} microseconds")
+
+    show("", _table_row("microseconds", "heads", "ceiling", entrants), sep="\n")
+    results: dict[tuple[int, Shape], Result] = {}
+    for heads in args.heads:
+        for shape in chosen:
+            indexer = options.make_indexer(args, shape.config(heads))
+            result = results[heads, shape] = _measure(indexer, shape, entrants, ceilings, notes)
+            times = result["microseconds"]
+            if shape.varies:
+                times[UNVARIED] = results[heads, shape.varies]["microseconds"][OURS]
+            share = f"{result['share_of_ceiling']:.0%}" if ceilings else "-"
+            show(_table_row(shape.name, heads, share, (times.get(name, "-") for name in entrants)))
+    report["results"] = list(results.values())
+    report["speedups"] = _speedups(report["results"])
     show("", *(f"note: {note}" for note in notes), sep="\n")
-    for each in speedups:
+    for each in report["speedups"]:
         show(
-            f"{each['phase']}: {each['geometric_mean']:.2f}x the speed of {each['against']} "
+            f"{each['suite']}: {each['geometric_mean']:.2f}x the speed of {each['against']} "
             f"(geometric mean; worst shape {each['worst']:.2f}x)"
         )
     if args.json:
-        report = {
-            "environment": environment,
-            "method": method,
-            "notes": notes,
-            "results": results,
-            "speedups": speedups,
-        }
         print(json.dumps(report, indent=2))
+    if plot_format:
+        against = list(entrants)[:3][-1]  # the fastest within the budget
+        replace_file(args.plot, chart.draw(report["results"], against, probe._backend.chip(), plot_format))
     return 0
 
 
-def _measure(indexer: Indexer, shape: Shape, entrants: dict[str, Contender], notes: list[str]) -> dict[str, Any]:
-    work = Workload(indexer, shape)
-    times = {}
-    for name, prepare in entrants.items():
+def _chosen_shapes(args: argparse.Namespace, on_cpu: bool) -> list[Shape]:
+    if "mixed" in (args.suite or ()) and not args.trace:
+        raise ValueError("--suite mixed needs --trace")
+    every = shapes.for_cpu() if on_cpu else shapes.for_accelerator()
+    every += shapes.from_trace(args.trace) if args.trace else []
+    asked = [shape for shape in every if shape.suite in (args.suite or SUITES) and args.only in shape.name]
+    if not asked:
+        raise ValueError(f"--only must be part of a shape's name, such as {every[0].name!r}; got {args.only!r}")
+    needed = {*asked, *(shape.varies for shape in asked)}
+    return [shape for shape in every if shape in needed]
+
+
+def _measure(
+    indexer: Indexer, shape: Shape, entrants: dict[str, Contender], ceilings: Ceilings | None, notes: list[str]
+) -> Result:
+    work, times = Workload(indexer, shape), {}
+    for name in [OURS] if shape.varies else entrants:
         out = work.new_out()
         try:
-            call = prepare(work, out)
+            if not (call := entrants[name](work, out)):
+                continue
             call()
             work.check(out, ordered=name == OURS)  # the others promise no order
         except (Mismatch, RuntimeError, AssertionError) as error:
             if name == OURS:
                 raise
-            notes.append(f"{name} is left out of {shape} with {indexer.config.num_heads} heads: {error}")
+            notes.append(f"{name} is left out of {shape.name} with {indexer.config.num_heads} heads: {error}")
             continue
         times[name] = round(1e6 * timing.median_seconds(indexer, call), 1)
-    return {"shape": str(shape), **shape._asdict(), "heads": indexer.config.num_heads, "microseconds": times}
+    result = {"suite": shape.suite, "shape": shape.name, "heads": indexer.config.num_heads, "microseconds": times}
+    if ceilings:
+        result["share_of_ceiling"] = round(1e6 * ceilings.least_seconds(*work.least_work()) / times[OURS], 3)
+    return result
 
 
-def _speedups(results: list[dict[str, Any]], others: list[str]) -> list[dict[str, Any]]:
-    summaries = []
-    for phase in PHASES:
-        times = [result["microseconds"] for result in results if result["phase"] == phase]
-        for other in others:
-            if ratios := [each[other] / each[OURS] for each in times if other in each]:
-                mean, worst = round(statistics.geometric_mean(ratios), 3), round(min(ratios), 3)
-                summaries.append({"phase": phase, "against": other, "geometric_mean": mean, "worst": worst})
-    return summaries
+def _speedups(results: list[Result]) -> list[Result]:
+    ratios: dict[tuple[str, str], list[float]] = {}
+    for result in results:
+        times = result["microseconds"]
+        for other in times:
+            if other != OURS:
+                ratios.setdefault((result["suite"], other), []).append(times[other] / times[OURS])
+    return [
+        {
+            "suite": suite,
+            "against": other,
+            "geometric_mean": round(statistics.geometric_mean(each), 3),
+            "worst": round(min(each), 3),
+        }
+        for (suite, other), each in ratios.items()
+    ]
 
 
-def _table_row(shape: object, heads: object, cells: Iterable[object]) -> str:
-    return f"{shape!s:<26}{heads!s:>6}" + "".join(f"{cell!s:>24}" for cell in cells)
+def _table_row(shape: str, heads: object, share: str, cells: Iterable[object]) -> str:
+    return f"{shape:<34}{heads!s:>6}{share:>8}" + "".join(f"{cell!s:>23}" for cell in cells)

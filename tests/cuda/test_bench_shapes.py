@@ -1,0 +1,93 @@
+"""The benchmark's steps, and its use of the peers, against stand-ins written from their documentation."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from dsa_indexer import Indexer
+from dsa_indexer.scripts.bench import peers, shapes
+from dsa_indexer.scripts.bench.shapes import Shape
+from dsa_indexer.scripts.bench.workloads import Workload
+
+JUNK = 1e30
+
+
+def dense_logits(q, keys, weights, starts, ends, masked):
+    scores = (weights[:, :, None] * (q.float() @ keys[0].float().T).relu()).sum(1) * keys[1]
+    column = torch.arange(scores.shape[1])
+    return scores.masked_fill((column < starts[:, None]) | (column >= ends[:, None]), -torch.inf if masked else JUNK)
+
+
+def paged_logits(q, pages, weights, lengths, table, schedule, longest):
+    rows = []
+    for own_q, own_weights, ends, blocks in zip(q, weights.view(q.shape[:3]), lengths, table, strict=True):
+        values, scales = pages[blocks].flatten(1).split([64 * 128, 64 * 4], 1)
+        keys = values.reshape(-1, 128).view(q.dtype), scales.flatten().view(torch.float32)
+        scores = dense_logits(own_q, keys, own_weights, 0 * ends, ends, False)
+        rows.append(torch.nn.functional.pad(scores, (0, longest - scores.shape[1]), value=JUNK))
+    return torch.cat(rows)
+
+
+def ragged_topk(scores, lengths, *, out_indices, row_starts=None, out_offsets=None):
+    for row, length in enumerate(lengths.tolist()):
+        start, count = 0 if row_starts is None else row_starts[row], min(length, out_indices.shape[1])
+        out_indices[row] = -1
+        out_indices[row, :count] = scores[row, start : start + length].topk(count).indices
+
+
+@pytest.mark.parametrize("contender", [peers.with_topk, peers.with_sglang])
+@pytest.mark.parametrize("ratio", [1, 4])
+def test_peers_are_driven_to_right_results(contender, ratio, monkeypatch):
+    deep_gemm = SimpleNamespace(
+        fp8_mqa_logits=dense_logits,
+        fp8_paged_mqa_logits=paged_logits,
+        get_paged_mqa_logits_metadata=lambda *_: None,
+        get_num_sms=lambda: 1,
+    )
+    sglang = SimpleNamespace(
+        plan_topk_v2=lambda lengths: None,
+        topk_transform_ragged_v2=ragged_topk,
+        topk_transform_paged_v2=lambda scores, lengths, _, out, *more: ragged_topk(scores, lengths, out_indices=out),
+    )
+    monkeypatch.setattr(peers, "deep_gemm", lambda: deep_gemm)
+    monkeypatch.setattr(peers, "sglang", lambda: sglang)
+    shape = Shape("mixed", "", (2, 2, 5, 40, 70, 3), (900, 20, 300, 40, 5000, 700), 2, 32, ratio, budget_mb=1)
+    monkeypatch.setattr("dsa_indexer.scripts.bench.workloads.CHECKED_ROWS", sum(shape.query_lens))
+    work = Workload(Indexer(shape.config(2), "cpu", "reference"), shape)
+    out = work.new_out()
+    contender(work, out)()
+    work.check(out, ordered=False)
+
+
+def test_every_shape_is_a_step_that_its_config_allows():
+    for shape in (*shapes.for_accelerator(), *shapes.for_cpu()):
+        config = shape.config(1)
+        assert sum(shape.query_lens) <= config.max_num_batched_tokens
+        assert len(shape.seq_lens) <= config.max_num_seqs
+        assert all(0 < rows <= length <= config.max_model_len for rows, length in zip(*shape[2:4], strict=True))
+
+
+@pytest.mark.parametrize("pattern", shapes.PATTERNS)
+def test_patterns_shape_the_scores(pattern):
+    shape = shapes.decode(1, 1, 16384)._replace(pattern=pattern)
+    work = Workload(Indexer(shape.config(4), "cpu", "reference"), shape)
+    scores = work.indexer.scores(work.scene.plan("host", [1]), work.q, work.weights, work.scene.cache)[0]
+    assert {
+        "clustered": 0 < scores.std() < scores.mean() / 100,
+        "tied": len(scores.unique()) == 4,
+        "rising": (scores.diff() > 0).all(),
+        "recent": (scores.topk(1024).indices > 12288).float().mean() > 0.8,
+    }[pattern]
+
+
+def test_mixed_steps_come_from_a_trace(tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    trace.write_text("".join(json.dumps({"input_length": 5000, "output_length": 9}) + "\n" for _ in range(12)))
+    steps = shapes.from_trace(str(trace))
+    assert len(steps) == shapes.TIMED_TRACE_STEPS
+    assert all({*step.query_lens[: step.decodes]} == {1} and step.query_lens[step.decodes] > 1 for step in steps)
+    trace.write_text(json.dumps({"input_length": 50, "output_length": 9}))
+    with pytest.raises(ValueError, match="both decodes and prefills"):
+        shapes.from_trace(str(trace))
