@@ -30,9 +30,9 @@ class Adapter:
         if self._capturing():
             raise RuntimeError("the indexer must run once before a CUDA graph captures it")
         if self.indexer.backend == "cuda":
-            self.indexer.reserve()
             pages = torch.zeros((2, config.page_keys, config.head_dim + 4), dtype=torch.uint8, device=device)
             warm_up(self.indexer, self.indexer.wrap_cache(pages), progress=False)
+            self.indexer.reserve()  # last, since any use of a cache ends the reservation for exchanges
         self._prepared = True
 
     def plan(self, step: Step, plans: Plans) -> Plan:

@@ -21,6 +21,7 @@ from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend, De
 import dsa_indexer
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.integrations.vllm.adapter import Adapter, Plans
+from dsa_indexer.integrations.vllm.parallel import shard_options, uses_shardq
 from dsa_indexer.integrations.vllm.settings import indexer_config
 from dsa_indexer.integrations.vllm.step import Step
 
@@ -50,21 +51,28 @@ def install() -> torch.library.Library:
 
 def adapter_for(vllm_config: Any, block_size: int, compress_ratio: int) -> Adapter:
     """One for all layers alike, a draft model's too."""
-    limits = {"block_size": block_size, "compress_ratio": compress_ratio}
-    if vllm_config.parallel_config.tensor_parallel_size > 1:
-        limits["max_num_seqs"] = 2 * vllm_config.scheduler_config.max_num_seqs  # a rank has two pieces of a prefill
-    config = indexer_config(vllm_config, **limits)
+    # Under ShardQ a rank has two pieces of each prefill.
+    most_requests = vllm_config.scheduler_config.max_num_seqs * (1 + uses_shardq(vllm_config, compress_ratio))
+    config = indexer_config(
+        vllm_config, block_size=block_size, compress_ratio=compress_ratio, max_num_seqs=most_requests
+    )
     adapter = _adapters.get(config)
     if adapter is None:
         sibling = next((other.indexer for other in _adapters.values()), None)
-        indexer = Indexer(config, current_platform.device_type, share_scratch_with=sibling)
+        sharding = shard_options(vllm_config, compress_ratio)
+        indexer = Indexer(config, current_platform.device_type, share_scratch_with=sibling, **sharding)
         adapter = _adapters[config] = Adapter(indexer)
-        logger.info(
-            "dsa-indexer %s is active: %s back end (%s), top-%d, %d tokens a step, %g MiB of scratch",
-            *(dsa_indexer.__version__, indexer.backend, indexer.reason.rpartition(": ")[2]),
-            *(config.topk, config.max_num_batched_tokens, config.max_scratch_mb),
-        )
+        logger.info(_announcement(indexer))
     return adapter
+
+
+def _announcement(indexer: Indexer) -> str:
+    config, sharding = indexer.config, f", sharded by {indexer.shard}" if indexer.shard else ""
+    return (
+        f"dsa-indexer {dsa_indexer.__version__} is active: {indexer.backend} back end ({indexer._backend.detail}), "
+        f"top-{config.topk}, {config.max_num_batched_tokens} tokens a step, "
+        f"{config.max_scratch_mb:g} MiB of scratch{sharding}"
+    )
 
 
 def current_plans() -> Plans:

@@ -49,7 +49,9 @@ class Step:
         if not replayed and self.host_seq_lens is not None and self.max_seq_len <= config.max_model_len:
             query_lens = np.diff(self.host_starts)
             return indexer.plan(query_lens, self.host_seq_lens, self.block_table, self.num_tokens, self.slot_mapping)
-        longest = min(config.max_model_len, self.block_table.shape[1] * config.block_size)
+        # vLLM may shorten the model length to fit its cache. With sharded keys, a block covers a turn of every rank.
+        block_tokens = config.block_size * indexer._backend.key_shard.ranks
+        longest = min(config.max_model_len, self.block_table.shape[1] * block_tokens)
         return indexer.plan_from_device(
             self.query_start_loc,
             self.seq_lens,

@@ -34,9 +34,11 @@ def obstacles(vllm_config: Any, architectures: Sequence[str]) -> Iterator[str]:
         yield f"the architecture must be one of {', '.join(architectures)}, got {architecture}"
     else:
         indexer_config(vllm_config, block_size=256)  # raises for a geometry or a budget out of bounds
-    for kind in ("decode", "prefill"):
-        if (size := getattr(parallel, f"{kind}_context_parallel_size")) > 1:
-            yield f"--{kind}-context-parallel-size must be 1, got {size}"
+    if (size := parallel.prefill_context_parallel_size) > 1:
+        yield f"--prefill-context-parallel-size must be 1, got {size}"
+    if (size := parallel.decode_context_parallel_size) > 1 and vllm_config.kv_transfer_config is not None:
+        # vLLM may then change the keys' interleaving after the model is built.
+        yield f"with KV transfer, --decode-context-parallel-size must be 1, got {size}"
     if parallel.use_ubatching:
         yield "micro-batches (--enable-dbo, --ubatch-size) must be off, since they would share the indexer's scratch"
     for name, allowed in (

@@ -19,8 +19,9 @@ def server_command(settings: Settings, model: Model, vllm: Vllm, console: Consol
 
 
 def rehearsal_command(settings: Settings, vllm: Vllm, console: Console) -> list[str]:
-    """The same scheduler, in one worker."""
-    options = _common_options(settings, console) | {"--distributed-executor-backend": "uni"}
+    """The same scheduler, with a process for each card."""
+    options = _common_options(settings, console)
+    options["--distributed-executor-backend"] = "mp" if settings.cards > 1 else "uni"
     for card_option in ("--gpu-memory-utilization", "--quantization"):
         options.pop(card_option, None)
     return _command(settings, vllm, options)

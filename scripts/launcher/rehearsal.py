@@ -36,8 +36,8 @@ def with_default_model(flags: dict[str, list[str]]) -> dict[str, list[str]]:
 
 def prepare_rehearsal(settings: Settings, environ: Mapping[str, str], console: Console) -> Server:
     """Writes the tiny model, after everything has been checked."""
-    if settings.cards > 1:
-        raise ValueError(f"-R runs one worker, so the parallel sizes (-t, -r) must be 1, got {settings.cards} workers")
+    if (copies := settings.pipeline_parallel * settings.data_parallel) > 1:
+        raise ValueError(f"with -R the pipeline- and data-parallel sizes must be 1, got {copies}")
     tiny = settings.model if settings.model in tiny_model.FAMILIES and not Path(settings.model).exists() else None
     if not tiny and not read_model(settings, console).has_indexer:
         raise ValueError(
@@ -51,6 +51,8 @@ def prepare_rehearsal(settings: Settings, environ: Mapping[str, str], console: C
         variables.default(name, value)
     if not add_plugin(variables) or not variables.is_on(CPU_SWITCH):
         raise ValueError(f"-R needs the plugin's CPU platform, so {SWITCH} and {CPU_SWITCH} must be 1 or unset")
+    if settings.cards > 1:
+        variables.default("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # vLLM would want a NUMA node for each worker
     if settings.scratch_mb:
         variables.for_flag("M", BUDGET_VARIABLE, str(settings.scratch_mb))
     vllm = find_vllm(environ, console)

@@ -55,7 +55,7 @@ def test_a_dry_rehearsal_names_the_tiny_model_and_writes_nothing(machine, given,
         ((), {"VLLM_PLUGINS": "hpu"}, "VLLM_PLUGINS must list dsa_indexer"),
         ((), {"DSA_INDEXER": "yes"}, "DSA_INDEXER must be 0 or 1"),
         (("-R",), {"DSA_INDEXER": "0"}, "must be 1 or unset"),
-        (("-R", "-t", 2), {}, "got 2 workers"),
+        (("-R", "-r", 2), {}, "sizes must be 1, got 2"),
         (("-R", "-w", "tiny-llama"), {}, "-R needs a model with an indexer"),
     ],
 )

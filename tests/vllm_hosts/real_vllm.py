@@ -18,15 +18,15 @@ import torch
 from dsa_indexer.scripts.tiny_model import write_tiny_model
 from vllm_hosts.recorded import BLOCK_TABLE, MAX_TOKENS, PAGE_KEYS, RECORDING, REQUESTS, SCENARIOS, WIDTH, common_fields
 
-QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
-os.environ.update(DSA_INDEXER="1", DSA_INDEXER_CPU="1", TRITON_INTERPRET="1", **QUIET)
+os.environ.update(DSA_INDEXER="1", DSA_INDEXER_CPU="1", TRITON_INTERPRET="1")
+os.environ.update(VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 
-from vllm.engine.arg_utils import EngineArgs  # noqa: E402
-from vllm.plugins import load_general_plugins  # noqa: E402
-from vllm.v1.attention.backend import CommonAttentionMetadata  # noqa: E402
-from vllm.v1.attention.backends.mla.indexer import DeepseekV4IndexerBackend, DeepseekV32IndexerBackend  # noqa: E402
-from vllm.v1.attention.ops import shardq  # noqa: E402
-from vllm.v1.kv_cache_interface import MLAAttentionSpec  # noqa: E402
+from vllm.engine.arg_utils import EngineArgs
+from vllm.plugins import load_general_plugins
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends.mla.indexer import DeepseekV4IndexerBackend, DeepseekV32IndexerBackend
+from vllm.v1.attention.ops import shardq
+from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 load_general_plugins()
 _folder = tempfile.TemporaryDirectory()
@@ -47,12 +47,13 @@ def _config(max_model_len, drafts):
 
 def config_of(scenario):
     config = copy.deepcopy(_config(scenario.max_model_len, scenario.drafts))
+    config.attention_config.sparse_mla_shard_q = True
     config.attention_config.sparse_mla_shard_q_min_tokens = 1
     config.parallel_config.tensor_parallel_size = 1 if scenario.rank is None else 2
     return config
 
 
-def builder_of(scenario):
+def builder_of(scenario, config=None):
     spec = MLAAttentionSpec(
         block_size=PAGE_KEYS * scenario.ratio,
         num_kv_heads=1,
@@ -62,7 +63,7 @@ def builder_of(scenario):
     )
     backend = DeepseekV32IndexerBackend if scenario.ratio == 1 else DeepseekV4IndexerBackend
     builder = backend.get_builder_cls()(
-        spec, ["layer"], config_of(scenario), torch.device("cpu"), block_table_width=WIDTH
+        spec, ["layer"], config or config_of(scenario), torch.device("cpu"), block_table_width=WIDTH
     )
     builder.use_shardq = scenario.rank is not None
     return builder

@@ -25,12 +25,13 @@ class Setup(NamedTuple):
     new_tokens: int = 16
     block: int = 128
     extra: str = ""
+    ranks: int = 1
 
 
 SETUPS = {
     "glm-24": Setup("tiny-glm", 24),
     "glm-64": Setup("tiny-glm", 64),
-    "glm-200": Setup("tiny-glm", 200),
+    "glm-200-two-ranks": Setup("tiny-glm", 200, ranks=2),
     # The CUDA adapter whole, in Triton's interpreter: vLLM's own cache, and plans from the device's lengths.
     "deepseek-triton-drafts": Setup("tiny-deepseek", 24, "cuda", 66, 4, 64, f"--speculative-config {DRAFTS}"),
 }
@@ -55,7 +56,7 @@ def setup(request):
 @pytest.fixture(scope="module")
 def server(setup, user_cache, tmp_path_factory):
     extra = f"--dtype float32 --block-size {setup.block} --enable-prompt-tokens-details {setup.extra}"
-    flags = "-w", setup.model, "-k", setup.chunk, "-x", 512, "-b", 4, "-M", 16, "-e", extra
+    flags = "-w", setup.model, "-k", setup.chunk, "-t", setup.ranks, "-x", 512, "-b", 4, "-M", 16, "-e", extra
     with rehearse(tmp_path_factory.mktemp("server"), user_cache, setup.backend, *flags) as running:
         yield running
 
@@ -107,6 +108,7 @@ def test_the_launchers_flags_reach_the_scheduler_and_the_indexer(server, served,
     assert max(sum(step["query_lens"]) for step in served.steps) == setup.chunk
     assert f"is active: {setup.backend} back end" in server.log
     assert f"{setup.chunk} tokens a step, 16 MiB of scratch" in server.log
+    assert any(step["divided"] for step in served.steps) == (setup.ranks > 1)
 
 
 def test_steps_were_chunked_and_mixed_and_hit_the_prefix_cache(served, setup):

@@ -189,6 +189,7 @@ def test_a_compiled_model_sees_the_operator_at_which_vllm_splits_graphs(real):
 )
 def test_unsupported_settings_are_named(real, monkeypatch, section, name, value, message):
     config = real.config_of(SCENARIOS["draft-graph"])
+    config.kv_transfer_config = mock.Mock()
     assert not list(cuda.obstacles(config, HOPPER))
     monkeypatch.setattr(getattr(config, f"{section}_config"), name, value)
     (obstacle,) = cuda.obstacles(config, HOPPER)
@@ -221,7 +222,7 @@ def test_a_server_on_an_unsupported_gpu_stops_as_its_config_is_made(real, monkey
         ({"dtype": "float16"}, "--dtype must be bfloat16 or float32"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype must be auto"),
         ({"block_size": 32}, "--block-size must be a multiple of 64, got 32"),
-        ({"tensor_parallel_size": 2}, "got 2 workers"),
+        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size must be 1 on a CPU, got 2"),
     ],
 )
 def test_the_cpu_platform_refuses_what_it_cannot_serve(real, options, message):
