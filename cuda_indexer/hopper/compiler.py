@@ -9,7 +9,7 @@ from triton.runtime.cache import get_cache_manager
 from dsa_indexer.cuda.hopper import source
 
 ARCHITECTURE, BINARY = "sm_90a", "dsa_indexer_hopper.cubin"
-OLDEST_NVRTC = (12, 4)
+OLDEST_NVRTC = (12, 8)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ constexpr int TILE_TOKENS = STAGE_VECTORS / HEADS;
 constexpr int KEY_STAGES = 4, BLOCK_KEYS = KEY_STAGES * STAGE_VECTORS;
 constexpr int SCORER_WARPS = 8, LOADER_WARPS = 4;
 constexpr int GROUP_ROWS = 128;
-constexpr int LOAD_COST = 3;     // reading a block of keys takes as long as scoring this many tiles
+constexpr int LOAD_COST = 3;      // reading a block of keys takes as long as scoring this many tiles
 constexpr int WEIGHT_PITCH = 36;  // 32 weights a lane, staggered across the banks
 static_assert(SCORING_THREADS == 32 * (SCORER_WARPS + LOADER_WARPS) && DIM == 128);
 static_assert(HEADS == 32 || HEADS == 64, "a token's heads must lie in one lane or two");
@@ -100,7 +100,8 @@ DEVICE void cost_groups(const Arguments& args) {
   for (int group = warp_index(); group * GROUP_ROWS < args.rows; group += SCORING_THREADS / 32) {
     int open_row = group * GROUP_ROWS, cost = 0;
 #pragma unroll
-    for (int row = 0; row < GROUP_ROWS; row += 32) cost += bands_ending_in(args, group * GROUP_ROWS + row, open_row).cost;
+    for (int row = 0; row < GROUP_ROWS; row += 32)
+      cost += bands_ending_in(args, group * GROUP_ROWS + row, open_row).cost;
     cost = warp_sum(cost);
     if (lane_index() == 0) shared().group_costs[group] = cost;
   }
@@ -121,7 +122,8 @@ DEVICE void send_keys(const Arguments& args, Ring& ring, int request, const Job&
   for (int part = 0; part < KEY_STAGES; ++part) {
     const int page = min(max(pages[0], 0), args.pages - 1), offset = offsets[0];
 #pragma unroll
-    for (int later = 1; later < KEY_STAGES; ++later) pages[later - 1] = pages[later], offsets[later - 1] = offsets[later];
+    for (int later = 1; later < KEY_STAGES; ++later)
+      pages[later - 1] = pages[later], offsets[later - 1] = offsets[later];
     ring.wait_until_empty();
     if (thread == 0) shared().jobs[ring.stage] = job;
     if (job.key + part * STAGE_VECTORS + thread - lane < job.end) {
@@ -158,7 +160,8 @@ DEVICE void send_queries(const Arguments& args, Ring& ring, int row, int stop_ro
     if (16 * sixteen < vectors) copy_16_async(target, source + 16 * sixteen * DIM);
   }
   if (thread < vectors)
-    copy_4_async(&shared().factors[ring.stage][thread / 32 * WEIGHT_PITCH + thread % 32], args.weights + first + thread);
+    copy_4_async(&shared().factors[ring.stage][thread / 32 * WEIGHT_PITCH + thread % 32],
+                 args.weights + first + thread);
   if (thread < min(TILE_TOKENS, stop_row - row))
     copy_4_async(&shared().visible[ring.stage][thread], args.visible + row + thread);
   ring.send();
@@ -329,10 +332,10 @@ KERNEL(SCORING_THREADS) score_keys(const scoring::Arguments args) {
   __syncthreads();
   const int warp = warp_index();
   if (warp >= SCORER_WARPS) {
-    shrink_registers<72>();
+    shrink_registers<56>();
     load(args);
   } else {
-    grow_registers<216>();
+    grow_registers<224>();  // with 216 they spill
     score(args, warp);
   }
 }

@@ -9,7 +9,7 @@ namespace selection {
 
 constexpr int BIN_BITS = 11, BINS = 1 << BIN_BITS;
 constexpr int PIECE = 8;  // adjacent scores in a sample: one sector of memory
-constexpr int MOST_SAMPLE_STRIDE = 16, LEAST_SAMPLE_RANK = 32;
+constexpr int MOST_SAMPLE_STRIDE = 16, LEAST_SAMPLE_RANK = 32, MOST_SAMPLES_PER_THREAD = 16;
 constexpr float SAMPLE_DEVIATIONS = 4;
 constexpr int INFINITE = 0x7F800000, NOT_A_NUMBER = 0x7FC00000;
 
@@ -27,7 +27,7 @@ struct Tally {
 
 // A bitmap follows it and, in a cluster, room for every block's list together.
 struct alignas(16) Shared {
-  int bins[BINS];
+  int bins[BINS + 4];  // scores out of range are counted past the end, which spares a branch
   float values[LIST];
   int columns[LIST];
   int warp_sums[32];
@@ -44,7 +44,7 @@ DEVICE uint32_t* bitmap() { return reinterpret_cast<uint32_t*>(&shared() + 1); }
 // Consecutive floats get consecutive integers, and both zeros get 0. NaN lies beyond the infinities.
 DEVICE int to_ordinal(float value) {
   const int bits = __float_as_int(value);
-  return bits < 0 ? -(bits & 0x7FFFFFFF) : bits;
+  return bits < 0 ? 0x80000000u - bits : bits;
 }
 
 DEVICE float from_ordinal(int ordinal) { return __int_as_float(ordinal < 0 ? -ordinal | 0x80000000 : ordinal); }
@@ -88,7 +88,8 @@ DEVICE void count_into_bins(Scores scores, int stride, int low, uint32_t width, 
     float4 fours[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      if (first + i * step < scores.count) fours[i] = *reinterpret_cast<const float4*>(scores.values + first + i * step);
+      if (first + i * step < scores.count)
+        fours[i] = *reinterpret_cast<const float4*>(scores.values + first + i * step);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int left = scores.count - first - i * step;
@@ -97,7 +98,7 @@ DEVICE void count_into_bins(Scores scores, int stride, int low, uint32_t width, 
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const uint32_t offset = uint32_t(to_ordinal(values[j])) - low;
-        if (j < left && offset <= width) atomicAdd(&shared().bins[offset >> shift], 1);
+        atomicAdd(&shared().bins[j < left && offset <= width ? offset >> shift : BINS], 1);
       }
     }
   }
@@ -107,9 +108,9 @@ DEVICE int4 four_bins(int first, int blocks) {
   const int4* own = reinterpret_cast<const int4*>(shared().bins + first);
   if (blocks == 1) return *own;
   int4 sum = {};
-#pragma unroll 1
-  for (int block = 0; block < blocks; ++block) {
-    const int4 more = *in_cluster_block(own, block);
+#pragma unroll
+  for (int block = 0; block < LARGEST_CLUSTER; ++block) {
+    const int4 more = block < blocks ? *in_cluster_block(own, block) : int4{};
     sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
   }
   return sum;
@@ -118,13 +119,15 @@ DEVICE int4 four_bins(int first, int blocks) {
 // Narrows `range` around two ranks, counted from 1 at the best, among one piece in `stride` of the blocks' scores.
 // It stops once `enough` or fewer are inside, or nothing more can be gained. One copy of the code serves every use,
 // since in decode fetching instructions is much of the time.
-DEVICE_CALL Range narrow(Range range, Scores scores, int stride, int blocks, int first_rank, int last_rank, int enough) {
-  const int own_bins = max(BINS / int(blockDim.x), 4), own_stop = BINS - threadIdx.x * own_bins;
+DEVICE_CALL Range narrow(Range range, Scores scores, int stride, int blocks, int first_rank, int last_rank,
+                         int enough) {
+  const int own_bins = max(over_power_of_two(BINS, blockDim.x), 4), own_stop = BINS - threadIdx.x * own_bins;
   const int own_first = max(own_stop - own_bins, 0);
   while (true) {
     const uint32_t width = uint32_t(range.high) - range.low;
     const int shift = max(32 - __clz(width) - BIN_BITS, 0);
-    for (int bin = 4 * threadIdx.x; bin < BINS; bin += 4 * blockDim.x) *reinterpret_cast<int4*>(shared().bins + bin) = {};
+    for (int bin = 4 * threadIdx.x; bin < BINS; bin += 4 * blockDim.x)
+      *reinterpret_cast<int4*>(shared().bins + bin) = {};
     __syncthreads();
     count_into_bins(scores, stride, range.low, width, shift);
     sync(blocks);
@@ -175,20 +178,21 @@ DEVICE_CALL void mark(Scores scores, int low_ordinal, int high_ordinal, Marking 
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       if (first + 128 * i < scores.count) fours[i] = *reinterpret_cast<const float4*>(scores.values + first + 128 * i);
-    uint32_t above = 0, inside = 0;
+    // The flags are summed into the mantissas of 2^23, since the integer unit is half as fast, and busy comparing.
+    float above_flags = 1 << 23, reached_flags = 1 << 23;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float values[4] = {fours[i].x, fours[i].y, fours[i].z, fours[i].w};
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        if (values[j] > high) above |= 1 << (4 * i + j);
-        if (values[j] >= low) inside |= 1 << (4 * i + j);
+        above_flags = fmaf(float(values[j] > high), float(1 << (4 * i + j)), above_flags);
+        reached_flags = fmaf(float(values[j] >= low), float(1 << (4 * i + j)), reached_flags);
       }
     }
-    const int left = max(scores.count - first, 0);
-    const uint32_t real = (1u << min(left / 128 * 4 + min(left % 128, 4), 16)) - 1;
-    above &= real;
-    inside &= real & ~above;
+    const uint32_t left = max(scores.count - first, 0);
+    const uint32_t real = (1u << min(left / 128 * 4 + min(left % 128, 4u), 16u)) - 1;
+    const uint32_t above = __float_as_int(above_flags) & real;
+    uint32_t inside = __float_as_int(reached_flags) & real & ~above;
 
     // Two lanes hold the halves of four bytes, and write two each.
     const uint32_t own = marking == Marking::INSIDE ? inside : above, other = __shfl_xor_sync(ALL_LANES, own, 1);
@@ -204,7 +208,7 @@ DEVICE_CALL void mark(Scores scores, int low_ordinal, int high_ordinal, Marking 
     if (marking == Marking::ABOVE_AND_LIST && inside) {
 #pragma unroll 1
       for (int slot = atomicAdd(&shared().tally.listed, __popc(inside)); inside && slot < LIST; inside &= inside - 1) {
-        const int bit = __ffs(inside) - 1, column = first + bit / 4 * 128 + bit % 4;
+        const uint32_t bit = __ffs(inside) - 1, column = first + bit / 4 * 128 + bit % 4;
         shared().columns[slot] = column;
         shared().values[slot++] = scores.values[column];
       }
@@ -219,12 +223,13 @@ DEVICE Tally pool_lists(float* pool, int blocks) {
   sync(blocks);
   if (blocks == 1) return shared().tally;
   const Tally each = lane_index() < blocks ? *in_cluster_block(&shared().tally, lane_index()) : Tally{};
-  const int warp = threadIdx.x / 32, block = warp % blocks, count = __shfl_sync(ALL_LANES, each.listed, block);
+  const int warp = threadIdx.x / 32, block = warp & (blocks - 1), count = __shfl_sync(ALL_LANES, each.listed, block);
   const Prefix listed = prefix_at(each.listed, block);
   if (listed.total <= LIST) {
     const float* values = in_cluster_block(shared().values, block);
+    const int first = 32 * over_power_of_two(warp, blocks) + lane_index(), step = over_power_of_two(blockDim.x, blocks);
 #pragma unroll 1
-    for (int i = warp / blocks * 32 + lane_index(); i < count; i += blockDim.x / blocks) pool[listed.before + i] = values[i];
+    for (int i = first; i < count; i += step) pool[listed.before + i] = values[i];
   }
   return {warp_sum(each.above), listed.total};
 }
@@ -236,7 +241,8 @@ struct Bits {
 };
 
 DEVICE_CALL Bits rank_bits(int count) {
-  const int words = ceil_div(count, 32), each = ceil_div(words, blockDim.x) | 1;  // odd, to spread over the banks
+  const int words = ceil_div(count, 32);
+  const int each = over_power_of_two(words + blockDim.x - 1, blockDim.x) | 1;  // odd, to spread over the banks
   const int first = threadIdx.x * each, stop = min(first + each, words);
   __syncthreads();
   int own = 0;
@@ -269,9 +275,11 @@ DEVICE void mark_best(Scores row, Scores own, int topk, int blocks, float* pool)
   while (true) {
     if (threadIdx.x == 0) shared().tally = {};
     if (stride > 1) {
-      // Every block of a cluster takes the same sample, which spares them a meeting.
+      // A small sample is sooner taken whole by every block of a cluster than shared between them.
+      const bool whole = row.count <= MOST_SAMPLES_PER_THREAD * stride * blockDim.x;
       const int rank = topk / stride, margin = int(SAMPLE_DEVIATIONS * sqrtf(rank));
-      range = narrow(range, row, stride, 1, rank - margin, rank + margin, LIST * 3 / 4 / stride);
+      const int enough = LIST * 3 / 4 / stride;
+      range = narrow(range, whole ? row : own, stride, whole ? 1 : blocks, rank - margin, rank + margin, enough);
     } else {
       range = narrow(range, own, 1, blocks, topk, topk, LIST);
       if (range.inside > LIST) break;
@@ -329,7 +337,7 @@ KERNEL(1024) select_best(const selection::Arguments args) {
   const Scores all = {window - carried, carried + min(seen, args.stop_key) - args.first_key};
   const int blocks = all.count > LONGEST_UNSHARED ? gridDim.y : 1;
   if (blockIdx.y >= blocks) return;
-  const int part = ceil_div(all.count, blocks * SPAN) * SPAN, start = blockIdx.y * part;
+  const int part = over_power_of_two(ceil_div(all.count, SPAN) + blocks - 1, blocks) * SPAN, start = blockIdx.y * part;
   const Scores own = {all.values + start, max(min(all.count - start, part), 0)};
 
   mark_best(all, own, args.topk, blocks, reinterpret_cast<float*>(bitmap() + args.bitmap_words));
@@ -344,7 +352,8 @@ KERNEL(1024) select_best(const selection::Arguments args) {
     if (last_window) out[(kept.before + i) * args.out_column_stride] = position;
     else shared().columns[i] = position, shared().values[i] = all.values[column];
   }
-  sync(blocks);  // no block may leave, or overwrite what is carried, while another reads it
+  if (blocks > 1 || !last_window)
+    sync(blocks);  // no block may leave, or overwrite what is carried, while another reads it
   if (!last_window) {
 #pragma unroll 1
     for (int i = threadIdx.x; i < count; i += blockDim.x)

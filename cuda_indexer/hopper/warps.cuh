@@ -13,6 +13,8 @@ DEVICE int warp_index() { return __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0
 
 DEVICE int ceil_div(int value, int divisor) { return uint32_t(value + divisor - 1) / uint32_t(divisor); }
 
+DEVICE int over_power_of_two(int value, int divisor) { return value >> (31 - __clz(divisor)); }
+
 DEVICE int warp_sum(int value) { return __reduce_add_sync(ALL_LANES, value); }
 
 DEVICE int sum_through_lane(int value) {

@@ -1,7 +1,7 @@
 // Stands in for hardware.cuh and CUDA's built-ins, so that the Hopper kernels run on a CPU.
 //
-// Each thread is a fibre. Warps run in a shuffled order, each until it blocks, so a missing barrier shows. Shared memory
-// starts as garbage and ends at a guard page, and products are read only when they are waited for.
+// Each thread is a fibre. Warps run in a shuffled order, each until it blocks, so a missing barrier shows. Shared
+// memory starts as garbage and ends at a guard page, and products are read only when they are waited for.
 
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -18,9 +18,15 @@
 #define DEVICE_CALL inline
 #define KERNEL(threads) extern "C" void
 
-struct alignas(16) float4 { float x, y, z, w; };
-struct alignas(16) int4 { int x, y, z, w; };
-struct Index { unsigned x, y; };
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+struct alignas(16) int4 {
+  int x, y, z, w;
+};
+struct Index {
+  unsigned x, y;
+};
 static Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulation {
@@ -109,7 +115,8 @@ __attribute__((noipa)) static void run(Fibre& fibre, char* stack) {
 }
 
 static char* reserve(size_t bytes) {
-  return static_cast<char*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  return static_cast<char*>(
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 }
 
 static bool run_cluster(size_t shared_bytes) {
@@ -126,7 +133,8 @@ static bool run_cluster(size_t shared_bytes) {
   static std::vector<Warp> warps(256);
   std::vector<Fibre> fibres(count);
   std::vector<unsigned> order(count / 32);
-  for (unsigned i = 0; i < count; ++i) fibres[i] = {{}, nullptr, 0, false, false, i % threads, i / threads, &warps[i / 32]};
+  for (unsigned i = 0; i < count; ++i)
+    fibres[i] = {{}, nullptr, 0, false, false, i % threads, i / threads, &warps[i / 32]};
   for (unsigned warp = 0; warp < count / 32; ++warp) order[warp] = warp, warps[warp].meeting = {32};
   std::vector<unsigned> finished(gridDim.y);
   for (unsigned left = count; left;) {
@@ -151,7 +159,9 @@ static bool run_cluster(size_t shared_bytes) {
 
 static float decode_fp8(int code) {
   const int exponent = code >> 3 & 15, mantissa = code & 7;
-  const float magnitude = (code & 127) == 127 ? NAN : exponent ? std::ldexp(8 + mantissa, exponent - 10) : mantissa / 512.f;
+  const float magnitude = (code & 127) == 127 ? NAN
+                          : exponent          ? std::ldexp(8 + mantissa, exponent - 10)
+                                              : mantissa / 512.f;
   return code & 128 ? -magnitude : magnitude;
 }
 
@@ -180,7 +190,8 @@ static void multiply(std::deque<Product> (&lanes)[32]) {
         rows[lane / 4 + word % 2 * 8][word / 2 * 16 + lane % 4 * 4 + byte] =
             FP8[lanes[lane].front().rows[word / 4][word % 4] >> 8 * byte & 255];
   for (int column = 0; column < 64; ++column)
-    for (int i = 0; i < 128; ++i) columns[i][column] = FP8[lanes[0].front().columns[128 * column + (i ^ column % 8 * 16)]];
+    for (int i = 0; i < 128; ++i)
+      columns[i][column] = FP8[lanes[0].front().columns[128 * column + (i ^ column % 8 * 16)]];
   for (int row = 0; row < 16; ++row) {
     float sums[64] = {};
     for (int i = 0; i < 128; ++i)
@@ -194,7 +205,8 @@ static void multiply(std::deque<Product> (&lanes)[32]) {
 }  // namespace emulation
 
 // Returns 0, or 1 after a deadlock.
-extern "C" int launch(void (*kernel)(const void*), const void* arguments, int clusters, int size, int threads, int shared) {
+extern "C" int launch(void (*kernel)(const void*), const void* arguments, int clusters, int size, int threads,
+                      int shared) {
   emulation::body = kernel, emulation::arguments = arguments;
   gridDim = {unsigned(clusters), unsigned(size)}, blockDim = {unsigned(threads), 1};
   for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x)
@@ -219,7 +231,9 @@ inline void atomicOr(uint32_t* word, uint32_t bits) { *word |= bits; }
 inline void __syncwarp() { emulation::exchange(0); }
 inline void __syncthreads() { emulation::meet(emulation::blocks[blockIdx.y].meeting); }
 template <class T> T __shfl_sync(uint32_t, T value, int lane) { return emulation::from_lane(value, lane); }
-template <class T> T __shfl_xor_sync(uint32_t, T value, int mask) { return emulation::from_lane(value, threadIdx.x % 32 ^ mask); }
+template <class T> T __shfl_xor_sync(uint32_t, T value, int mask) {
+  return emulation::from_lane(value, threadIdx.x % 32 ^ mask);
+}
 template <class T> T __shfl_up_sync(uint32_t, T value, int distance) {
   const int lane = threadIdx.x % 32;
   return emulation::from_lane(value, lane < distance ? lane : lane - distance);
@@ -236,32 +250,42 @@ inline uint8_t* shared_memory() { return emulation::blocks[blockIdx.y].memory; }
 inline void follow_previous_kernel() {}
 inline void sync_cluster() { emulation::meet(emulation::cluster); }
 template <class T> const T* in_cluster_block(const T* pointer, int rank) {
-  return reinterpret_cast<const T*>(emulation::blocks.at(rank).memory + (reinterpret_cast<const uint8_t*>(pointer) - shared_memory()));
+  return reinterpret_cast<const T*>(emulation::blocks.at(rank).memory +
+                                    (reinterpret_cast<const uint8_t*>(pointer) - shared_memory()));
 }
 template <int> void shrink_registers() {}
 template <int> void grow_registers() {}
 inline float relu(float value) { return value <= 0 ? 0 : value; }
 inline float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
-inline uint32_t to_fp8_pair(float low, float high) { return emulation::encode_fp8(low) | emulation::encode_fp8(high) << 8; }
+inline uint32_t to_fp8_pair(float low, float high) {
+  return emulation::encode_fp8(low) | emulation::encode_fp8(high) << 8;
+}
 
 struct Barrier {
   uint32_t parity;
   uint16_t expected, arrived;
 
   void expect(int arrivals) { *this = {0, uint16_t(arrivals), 0}; }
-  void arrive() { if (++arrived == expected) arrived = 0, parity ^= 1; }
+  void arrive() {
+    if (++arrived == expected) arrived = 0, parity ^= 1;
+  }
   void arrive_once_copied() { arrive(); }
   void wait(int phase) { emulation::wait_while(&parity, phase); }
 };
 
-inline void copy_16_async(void* target, const void* source) { *static_cast<int4*>(target) = *static_cast<const int4*>(source); }
-inline void copy_4_async(void* target, const void* source) { *static_cast<int*>(target) = *static_cast<const int*>(source); }
+inline void copy_16_async(void* target, const void* source) {
+  *static_cast<int4*>(target) = *static_cast<const int4*>(source);
+}
+inline void copy_4_async(void* target, const void* source) {
+  *static_cast<int*>(target) = *static_cast<const int*>(source);
+}
 inline void wait_for_copies() {}
 
 inline void load_fragment(uint32_t (&words)[4], const void* row) {
   const uint64_t* rows = emulation::exchange(row);
   const int lane = threadIdx.x % 32;
-  for (int word = 0; word < 4; ++word) words[word] = reinterpret_cast<const uint32_t*>(rows[8 * word + lane / 4])[lane % 4];
+  for (int word = 0; word < 4; ++word)
+    words[word] = reinterpret_cast<const uint32_t*>(rows[8 * word + lane / 4])[lane % 4];
 }
 
 inline void start_products(float (&d)[32], const uint32_t (&rows)[4][4], const void* columns) {
