@@ -76,7 +76,7 @@ def _tokens_under_counts(
 ) -> torch.Tensor:
     """V3.2 and GLM, from 5.26."""
     q, keys, weights = _project(module, hidden_states, q_resid, position_embeddings)
-    keys = _host(module).prepare_indexer_keys(keys, attention_mask, **kwargs)
+    keys = _host(module).prepare_indexer_keys(keys, attention_mask)
     cache = past_key_values if cache is None else cache
     if cache is not None:
         keys = cache.update_compressed_states(keys, module.layer_idx, attention_mask, q.shape[1])

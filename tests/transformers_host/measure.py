@@ -5,6 +5,7 @@ The indexer has the model's real sizes and random BF16 weights; the layer around
 
 import argparse
 import copy
+import functools
 import statistics
 import sys
 import time
@@ -121,26 +122,35 @@ def cells(layer, arguments, switch):
     return f"{1e3 * statistics.median(times):,.2f} | {peak_scratch(meter, layer.call(*arguments)) / 2**20:,.0f}"
 
 
+def enabled_cells(layer, arguments, stock, cache_dtype):
+    switch = functools.partial(enable, layer.model, **({"cache_dtype": "fp8"} if cache_dtype == "fp8" else {}))
+    switch()
+    indices = checked(layer, arguments, cache_dtype)
+    if stock is None:
+        return f"{cells(layer, arguments, switch)} |"
+    common = share_in_common(layer, indices, stock)
+    verify.require(cache_dtype == "fp8" or common > 0.999, f"only {common:.3%} of stock's keys are selected")
+    return f"{cells(layer, arguments, switch)} | {common:.3%}"
+
+
 def compare(layer, tokens):
+    """Prints one step's rows, and returns how many were wrong."""
     arguments, step = layer.arguments(tokens), f"{tokens:,} of {layer.inputs.shape[1]:,}"
     try:
         disable(layer.model)
         stock = layer.call(*arguments)()[0]
-        print(f"| {step} | stock | {cells(layer, arguments, lambda: None)} | |", flush=True)
+        result = cells(layer, arguments, lambda: None)
     except torch.OutOfMemoryError:
-        stock = None
-        print(f"| {step} | stock | out of memory | | |", flush=True)
-    for cache_dtype, overrides in (("bf16", {}), ("fp8", {"cache_dtype": "fp8"})):
-
-        def switch(overrides=overrides):
-            enable(layer.model, **overrides)
-
-        switch()
-        indices = checked(layer, arguments, cache_dtype)
-        common = None if stock is None else share_in_common(layer, indices, stock)
-        verify.require(overrides or common is None or common > 0.999, f"only {common} of stock's keys are selected")
-        share = "" if common is None else f"{common:.3%}"
-        print(f"| {step} | enabled, {cache_dtype.upper()} | {cells(layer, arguments, switch)} | {share} |", flush=True)
+        stock, result = None, "out of memory |"
+    print(f"| {step} | stock | {result} | |", flush=True)
+    wrong = 0
+    for cache_dtype in ("bf16", "fp8"):
+        try:
+            result = enabled_cells(layer, arguments, stock, cache_dtype)
+        except verify.Mismatch as error:
+            result, wrong = f"wrong: {error} | |", wrong + 1
+        print(f"| {step} | enabled, {cache_dtype.upper()} | {result} |", flush=True)
+    return wrong
 
 
 def main(argv=None):
@@ -153,14 +163,15 @@ def main(argv=None):
     )
     parser.add_argument("--tiny", action="store_true", help="the sizes of the tests' models")
     args = parser.parse_args(argv)
+    wrong = 0
     for family in args.model:
         layer = Layer(argparse.Namespace(**{**vars(args), "model": family}))
         chip = torch.cuda.get_device_name(layer.device) if layer.device.type == "cuda" else "a CPU"
         print(f"{family} on {chip}, transformers {transformers.__version__}, torch {torch.__version__}\n")
         print("| New tokens | Indexer | Time, ms | Peak, MiB | Stock's keys selected |\n|---|---|---|---|---|")
-        for tokens in (args.context, args.chunk, 1):
-            compare(layer, tokens)
+        wrong += sum(compare(layer, tokens) for tokens in (args.context, args.chunk, 1))
+    return int(wrong > 0)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

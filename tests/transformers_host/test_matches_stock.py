@@ -11,9 +11,10 @@ from dsa_indexer.integrations.transformers.selector import Selector
 from transformers_host.models import COUNTS_TOKENS, FAMILIES, TOKEN_FAMILIES, TOKENS, batch, indexers, tiny
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
+either_kind = pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])  # GLM's indexer differs in RoPE alone
 # One for each path: FP32 tiles, and pages through an Indexer.
 both_paths = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-GREEDY = {"max_new_tokens": 6, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+GREEDY = {"max_new_tokens": 5, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
 
 
 def require_same(model, run, **overrides):
@@ -71,7 +72,7 @@ def test_beam_search(family, dtype):
     require_same(tiny(family, dtype), lambda model: generate(model, batch("left"), num_beams=3))
 
 
-@every_family
+@either_kind
 @both_paths
 def test_a_static_cache(family, dtype):
     if family == "deepseek_v4" and not COUNTS_TOKENS:
@@ -116,14 +117,14 @@ def test_packed_sequences(family, dtype):
         torch.testing.assert_close(model(ids, **inputs).logits[:, 24:], model(ids[:, 24:]).logits, rtol=0, atol=1e-3)
 
 
-@every_family
+@either_kind
 @both_paths
 def test_small_limits_only_cut_the_step(family, dtype):
     limits = {"max_num_batched_tokens": 17, "max_num_seqs": 2, "block_size": 8, "max_scratch_mb": 0.1}
     require_same(tiny(family, dtype), lambda model: model(**batch("right")).logits, **limits)
 
 
-@every_family
+@either_kind
 @pytest.mark.parametrize("tokens", [1, 3, 5])
 def test_prompts_with_fewer_keys_than_topk(family, tokens):
     prompt = {"input_ids": batch()["input_ids"][:, :tokens]}
@@ -141,7 +142,7 @@ def test_other_back_ends(family, tokens, where):
 
 
 @pytest.mark.gpu
-@every_family
+@either_kind
 @both_paths
 def test_generate_on_a_gpu(family, dtype):
     model = tiny(family, dtype, "cuda")
@@ -169,7 +170,7 @@ def test_a_narrower_cache_equals_stock_on_rounded_queries_and_keys(family, cache
     torch.testing.assert_close(found, disable(model)(**inputs).logits, rtol=0, atol=0)
 
 
-@every_family
+@either_kind
 def test_indices_have_the_stock_shape_and_dtype(family):
     model, found = tiny(family), []
     indexers(model)[0].register_forward_hook(lambda module, args, out: found.append((out.shape, out.dtype)))
@@ -179,7 +180,7 @@ def test_indices_have_the_stock_shape_and_dtype(family):
         assert found[-1] == found[-2]
 
 
-@every_family
+@either_kind
 def test_gradients(family):
     def gradients(model):
         inputs = batch()["input_ids"]

@@ -5,6 +5,7 @@ import functools
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -80,6 +81,14 @@ def test_the_wrapper_of_a_device_map_stays_outside(wrapped_first, monkeypatch):
     (enable(model) if wrapped_first else model)(**batch())
     disable(model)(**batch())
     assert (len(wrapped), len(calls)) == (6, 3)
+
+
+def test_the_manuals_example_runs(tmp_path, capsys):
+    tiny("deepseek_v32").save_pretrained(tmp_path)
+    manual = (Path(__file__).parents[2] / "docs" / "transformers.md").read_text()
+    example = manual.split("```python\n")[1].split("```")[0]
+    exec(example, {"checkpoint": tmp_path, "inputs": batch("left")})
+    assert "dsa-indexer: top 6 within 512 MiB, BF16 keys, hpu back end" in capsys.readouterr().out
 
 
 def test_a_model_on_the_meta_device_can_be_enabled_before_it_is_loaded():
@@ -224,13 +233,13 @@ def test_the_measurement_goes_on_when_stock_runs_out_of_memory(family, monkeypat
         return matmul(q, keys)
 
     monkeypatch.setattr(torch, "matmul", limited)
-    measure.main([*SMALL, "--model", family])
+    assert measure.main([*SMALL, "--model", family]) == 0
     table = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][1:]
     assert ["out of memory" in line for line in table] == [True] + [False] * 8
 
 
-def test_the_measurement_times_no_wrong_result(monkeypatch):
+def test_the_measurement_times_no_wrong_result(monkeypatch, capsys):
     select = Selector.select
     monkeypatch.setattr(Selector, "select", lambda self, layer, q, *rest: select(self, layer, -q, *rest))
-    with pytest.raises(measure.verify.Mismatch):
-        measure.main(SMALL)
+    assert measure.main(SMALL) == 1
+    assert capsys.readouterr().out.count("| wrong: key") == 6
