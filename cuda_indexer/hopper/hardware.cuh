@@ -22,7 +22,8 @@ DEVICE void follow_previous_kernel() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
-// Publishes shared memory alone. The default barrier would wait for every global store too.
+// Publishes the block's own shared memory alone, since the default barrier would wait for every global store too.
+// So a load from elsewhere must have been used before the barrier that lets its source change.
 DEVICE void sync_cluster() {
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
@@ -110,7 +111,7 @@ DEVICE void pin(float (&products)[32]) {
 #define FOUR(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 
 // Starts a warpgroup's product of 64 FP8 rows, in registers, with 64 FP8 columns of 128 bytes, in shared memory.
-// Columns that cp.async has completed need no proxy fence, which would wait for the caller's global stores.
+// As in CUTLASS, no proxy fence follows cp.async's barrier: it would wait for the caller's global stores.
 // Column c keeps its 16-byte chunk i at i ^ (c % 8). Element 4j + 2r + e of a lane's products is that of row
 // lane / 4 + 8r of the warp's 16, and column 8j + 2 * (lane % 4) + e.
 DEVICE void start_products(float (&d)[32], const uint32_t (&rows)[4][4], const void* columns) {

@@ -45,6 +45,8 @@ class HopperPipeline(Pipeline):
     def store(self, k: torch.Tensor, key_slots: torch.Tensor, keys: torch.Tensor, scales: torch.Tensor | None) -> None:
         assert scales is not None
         launcher, rows = self._launcher, k.shape[0]
+        if not rows:
+            return
         with launcher:
             launcher.launch(
                 "store_keys",

@@ -11,6 +11,8 @@ constexpr int TILE_TOKENS = STAGE_VECTORS / HEADS;
 constexpr int KEY_STAGES = 4, BLOCK_KEYS = KEY_STAGES * STAGE_VECTORS;
 constexpr int SCORER_WARPS = 8, LOADER_WARPS = 4;
 constexpr int GROUP_ROWS = 128;
+// The blocks share out 8 MiB of queries at a time, which stay in the L2 cache while every key goes by.
+constexpr int ROUND_GROUPS = (8 << 20) / (GROUP_ROWS * HEADS * DIM);
 constexpr int LOAD_COST = 3;      // reading a block of keys takes as long as scoring this many tiles
 constexpr int WEIGHT_PITCH = 36;  // 32 weights a lane, staggered across the banks
 static_assert(SCORING_THREADS == 32 * (SCORER_WARPS + LOADER_WARPS) && DIM == 128);
@@ -179,34 +181,35 @@ DEVICE void send_band(const Arguments& args, Ring& ring, const Band& band, int s
   }
 }
 
-DEVICE void load(const Arguments& args) {
-  const int groups = ceil_div(args.rows, GROUP_ROWS);
-  int total = 0;
-  for (int group = lane_index(); group < groups; group += 32) total += shared().group_costs[group];
-  total = warp_sum(total);
+// Sends this block's share of the round of groups that starts at `group`.
+DEVICE void send_round(const Arguments& args, Ring& ring, int group) {
+  const bool in_round = lane_index() < ROUND_GROUPS && (group + lane_index()) * GROUP_ROWS < args.rows;
+  const int total = warp_sum(in_round ? shared().group_costs[group + lane_index()] : 0);
   const int even = total / gridDim.x, spare = total % gridDim.x, block = blockIdx.x;
   // Both count from the row that the search has reached.
   int from = block * even + block * spare / gridDim.x, to = (block + 1) * even + (block + 1) * spare / gridDim.x;
-
-  Ring ring;
-  if (from < to) {
-    int group = 0;
-    for (int cost; (cost = shared().group_costs[group]) <= from; ++group) from -= cost, to -= cost;
-    for (int row = group * GROUP_ROWS, open_row = row; to > 0 && row < args.rows; row += 32) {
-      const Band own = bands_ending_in(args, row, open_row);
-      const int through = sum_through_lane(own.cost);
-      uint32_t mine = __ballot_sync(ALL_LANES, own.cost && through > from && through - own.cost < to);
-      for (; mine; mine &= mine - 1) {
-        const int lane = __ffs(mine) - 1;
-        const Band band = {__shfl_sync(ALL_LANES, own.first_row, lane), __shfl_sync(ALL_LANES, own.request, lane),
-                           __shfl_sync(ALL_LANES, own.end, lane), __shfl_sync(ALL_LANES, own.cost, lane)};
-        const int before = __shfl_sync(ALL_LANES, through, lane) - band.cost;
-        send_band(args, ring, band, row + lane + 1, max(from - before, 0), min(to - before, band.cost));
-      }
-      const int passed = __shfl_sync(ALL_LANES, through, 31);
-      from -= passed, to -= passed;
+  if (from == to) return;
+  for (int cost; (cost = shared().group_costs[group]) <= from; ++group) from -= cost, to -= cost;
+  for (int row = group * GROUP_ROWS, open_row = row; to > 0 && row < args.rows; row += 32) {
+    const Band own = bands_ending_in(args, row, open_row);
+    const int through = sum_through_lane(own.cost);
+    uint32_t mine = __ballot_sync(ALL_LANES, own.cost && through > from && through - own.cost < to);
+    for (; mine; mine &= mine - 1) {
+      const int lane = __ffs(mine) - 1;
+      const Band band = {__shfl_sync(ALL_LANES, own.first_row, lane), __shfl_sync(ALL_LANES, own.request, lane),
+                         __shfl_sync(ALL_LANES, own.end, lane), __shfl_sync(ALL_LANES, own.cost, lane)};
+      const int before = __shfl_sync(ALL_LANES, through, lane) - band.cost;
+      send_band(args, ring, band, row + lane + 1, max(from - before, 0), min(to - before, band.cost));
     }
+    const int passed = __shfl_sync(ALL_LANES, through, 31);
+    from -= passed, to -= passed;
   }
+}
+
+DEVICE void load(const Arguments& args) {
+  Ring ring;
+#pragma unroll 1
+  for (int group = 0; group * GROUP_ROWS < args.rows; group += ROUND_GROUPS) send_round(args, ring, group);
   ring.wait_until_empty();
   if (threadIdx.x % STAGE_VECTORS == 0) shared().jobs[ring.stage] = {};
   ring.send();

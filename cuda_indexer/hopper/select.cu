@@ -108,10 +108,10 @@ DEVICE int4 four_bins(int first, int blocks) {
   const int4* own = reinterpret_cast<const int4*>(shared().bins + first);
   if (blocks == 1) return *own;
   int4 sum = {};
-#pragma unroll
-  for (int block = 0; block < LARGEST_CLUSTER; ++block) {
-    const int4 more = block < blocks ? *in_cluster_block(own, block) : int4{};
-    sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
+#pragma unroll 1
+  for (int block = 0; block < blocks; block += 2) {
+    const int4 a = *in_cluster_block(own, block), b = *in_cluster_block(own, block + 1);
+    sum = {sum.x + a.x + b.x, sum.y + a.y + b.y, sum.z + a.z + b.z, sum.w + a.w + b.w};
   }
   return sum;
 }
@@ -121,8 +121,6 @@ DEVICE int4 four_bins(int first, int blocks) {
 // since in decode fetching instructions is much of the time.
 DEVICE_CALL Range narrow(Range range, Scores scores, int stride, int blocks, int first_rank, int last_rank,
                          int enough) {
-  const int own_bins = max(over_power_of_two(BINS, blockDim.x), 4), own_stop = BINS - threadIdx.x * own_bins;
-  const int own_first = max(own_stop - own_bins, 0);
   while (true) {
     const uint32_t width = uint32_t(range.high) - range.low;
     const int shift = max(32 - __clz(width) - BIN_BITS, 0);
@@ -132,6 +130,8 @@ DEVICE_CALL Range narrow(Range range, Scores scores, int stride, int blocks, int
     count_into_bins(scores, stride, range.low, width, shift);
     sync(blocks);
 
+    const int own_bins = max(over_power_of_two(BINS, blockDim.x), 4), own_stop = BINS - threadIdx.x * own_bins;
+    const int own_first = max(own_stop - own_bins, 0);
     int own = 0;
 #pragma unroll 1
     for (int bin = own_stop - 4; bin >= own_first; bin -= 4) {

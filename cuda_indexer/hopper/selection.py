@@ -1,9 +1,9 @@
 """What the selection kernel needs in scratch, and how many threads a row gets."""
 
-from dsa_indexer.cuda.hopper.source import LARGEST_CLUSTER, LIST, LONGEST_UNSHARED, SELECTION_SHARED_BYTES, SPAN, Grid
+from dsa_indexer.cuda.hopper.source import LIST, LONGEST_UNSHARED, SELECTION_SHARED_BYTES, SPAN, Grid
 from dsa_indexer.intmath import ceil_div, round_up
 
-CLUSTER_SIZES = (LARGEST_CLUSTER, 4, 2)
+CLUSTER_SIZES = (8, 4, 2)
 LEAST_KEYS_PER_BLOCK = 4096
 WIDEST_WINDOW = 1 << 20  # its bitmap fits shared memory
 # The widest windows for blocks of 256 and 512 threads. Small blocks hide each other's barriers; their lists and

@@ -26,7 +26,6 @@ MOST_SCORED_ROWS = 32768  # in one launch
 SELECTION_SHARED_BYTES = 41136  # before the bitmap
 LIST = 4096  # scores near the cut-off that a block can hold; also the largest k
 SPAN = 512  # scores that a warp marks at once
-LARGEST_CLUSTER = 8
 LONGEST_UNSAMPLED = 16384
 LONGEST_UNSHARED = 8192  # a cluster leaves a row this short to one block
 
@@ -45,7 +44,6 @@ def text(heads: int, files: tuple[str, ...] = FILES) -> str:
         "SELECTION_SHARED_BYTES": SELECTION_SHARED_BYTES,
         "LIST": LIST,
         "SPAN": SPAN,
-        "LARGEST_CLUSTER": LARGEST_CLUSTER,
         "LONGEST_UNSAMPLED": LONGEST_UNSAMPLED,
         "LONGEST_UNSHARED": LONGEST_UNSHARED,
     }

@@ -42,6 +42,8 @@ def hopper(device, **fields):
 
 @pytest.mark.parametrize("case", CASES)
 def test_conformance(case, device):
+    if case == "scoring.head_counts" and device == "cpu":
+        pytest.skip("most of these are Triton's, and slow in its interpreter")
     under_test = subject.Subject(lambda config: Indexer(config, device, "cuda"), heads=32, dim=128)
     assert "Hopper kernels on sm_90" in under_test.default.reason
     try:
@@ -144,6 +146,11 @@ def test_ragged_steps_are_shared_out_whole(heads, device):
 
     indexer = hopper(device, num_heads=heads, topk=600, max_model_len=2 * K, max_num_batched_tokens=K)
     check()
+
+
+def test_more_rows_than_a_round(device):
+    indexer = hopper(device, num_heads=64, topk=1020, max_model_len=2 * K)
+    Scene(indexer, [1030, 1100]).fill().check_step("host", [1030, 9])
 
 
 @pytest.mark.parametrize("kind", PLAN_KINDS)
