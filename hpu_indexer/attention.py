@@ -12,7 +12,7 @@ from dsa_indexer.hpu import gaudi
 from dsa_indexer.hpu.buckets import MAX_TILE_ROWS, usable_bytes
 from dsa_indexer.hpu.opaque import Opaque
 from dsa_indexer.hpu.programs import Tensors
-from dsa_indexer.hpu.runner import choose_runner
+from dsa_indexer.hpu.runner import Runner, choose_runner
 from dsa_indexer.intmath import pow2_ceil
 from dsa_indexer.rows import iota, own_copy
 
@@ -56,14 +56,16 @@ class SparseAttention:
         if not 0 < float(scale) < math.inf:
             raise ValueError(f"scale must be above 0 and finite, got {scale}")
         checks.choice("compile", compile, (None, True, False))
-        self.scale = float(scale)
-        self.device, _ = dispatch.choose_device(device)
+        self.scale: float = float(scale)
+        self.device: torch.device = dispatch.choose_device(device)[0]
         budget = budget_bytes(IndexerConfig(max_scratch_mb=max_scratch_mb))
-        self._tallest = {dtype: self._most_rows(budget, dtype) for dtype in DTYPES}
-        self._runner = choose_runner(self.device, compile, graph_budget=None)
-        self._opaque = Opaque(self._attend)
+        self._tallest: dict[torch.dtype, int] = {dtype: self._most_rows(budget, dtype) for dtype in DTYPES}
+        self._runner: Runner = choose_runner(self.device, compile, graph_budget=None)
+        self._opaque: Opaque = Opaque(self._attend)
 
-    def __call__(self, q: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    def __call__(
+        self, q: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """[tokens, heads, latent], from q [tokens, heads, latent + rope] and cache [slots, latent + rope].
 
         `slots` is int32 [tokens, topk], with -1 in any unused place. A row with no slot gives zeros.
@@ -71,7 +73,12 @@ class SparseAttention:
         self._check_cache(cache)
         checks.tensor("q", q, ("tokens", self.num_heads, cache.shape[1]), (cache.dtype,), self.device)
         checks.tensor("slots", slots, (q.shape[0], self.topk), (torch.int32,), self.device)
-        return self._opaque((q.shape[0], self.num_heads, self.latent_dim), q.dtype, (q, cache, slots))
+        shape = q.shape[0], self.num_heads, self.latent_dim
+        if out is None:
+            return self._opaque(shape, q.dtype, (q, cache, slots))
+        checks.tensor("out", out, shape, (q.dtype,), self.device)
+        self._opaque.into(out, (q, cache, slots))
+        return out
 
     def warm_up(self, cache: torch.Tensor, token_totals: Iterable[int] = ()) -> None:
         """After this, no call with a cache like this one compiles the program.
@@ -107,7 +114,8 @@ class SparseAttention:
             )
         return min(1 << (usable_bytes(budget) // row_bytes).bit_length() - 1, MAX_TILE_ROWS)
 
-    def _attend(self, out: torch.Tensor, q: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor) -> None:
+    def _attend(self, out: torch.Tensor, tensors: Tensors) -> None:
+        q, cache, slots = tensors
         tokens, tallest = q.shape[0], self._tallest[q.dtype]
         self._runner.flush()
         if 0 < tokens <= tallest and tokens == pow2_ceil(tokens):  # a decode batch, as a rule

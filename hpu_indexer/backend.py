@@ -14,7 +14,9 @@ from dsa_indexer.hpu.footprint import TileShape
 from dsa_indexer.hpu.host_schedule import Tiles
 from dsa_indexer.hpu.layer import Layer
 from dsa_indexer.hpu.numerics import Numerics
-from dsa_indexer.hpu.runner import Runner, choose_runner
+from dsa_indexer.hpu.opaque import Opaque
+from dsa_indexer.hpu.programs import Tensors
+from dsa_indexer.hpu.runner import LazyRunner, Runner, choose_runner
 from dsa_indexer.plan import BlockStep, DeviceStep, HostStep, Plan, Schedule
 from dsa_indexer.rows import iota, own_copy, take
 
@@ -36,6 +38,9 @@ class HpuBackend(Backend):
             raise ValueError("compile=True makes a graph for each static shape, so it needs pad=True, got pad=False")
         self._runner = choose_runner(device, compile if config.pad else False, budget_bytes(config))
         self._inline = Runner()
+        # A device plan's loop may run while the caller captures an HPU graph, and so must capture none.
+        self._loop_runner = LazyRunner() if isinstance(self._runner, LazyRunner) else self._runner
+        self._loop = Opaque(self._select_in_loop)
         self.compiles = config.pad and (self._on_gaudi or bool(compile))
         eager_cpu = device.type == "cpu" and not (self._on_gaudi or compile)
         self.buckets = Buckets(config, EAGER_CPU_PRODUCT_BYTES if eager_cpu else None)
@@ -126,7 +131,7 @@ class HpuBackend(Backend):
         values = runner.run(programs.quantize_keys, self._bucketed(plan, k, torch.float32), numerics=self._numerics)
         slots = plan.slots[:rows]
         stored = (slots >= 0) & (slots < cache.keys.shape[0] * self.config.page_keys)
-        targets = [pages.flatten(0, 1) for pages in (cache.keys, cache.scales) if pages is not None]
+        targets = [pages.flatten(0, 1) for pages in _pages(cache)]
         values = tuple(new[:rows] for new in values)
         # Index -1 is undefined on Gaudi, so a token that is not stored needs somewhere harmless to write.
         if cache.pad_block == cache.num_blocks:  # beyond those that a table may name
@@ -146,8 +151,14 @@ class HpuBackend(Backend):
         runner.flush()
 
     def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
-        self._layer(plan, q, weights, cache).select(out)
-        self._runner_for(plan).flush()
+        tiles: Tiles = plan.schedule.launches
+        if tiles.looped:
+            shape, spans = tiles.scored[0]
+            tensors = *plan.schedule.tensors, plan.visible, plan.block_table, q, weights, *_pages(cache)
+            self._loop.into(out, tensors, (len(tiles.scored), shape.rows, *spans))
+        else:
+            self._layer(plan, q, weights, cache).select(out)
+            self._runner_for(plan).flush()
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
         self._layer(plan, q, weights, cache).scores(out)
@@ -171,8 +182,17 @@ class HpuBackend(Backend):
     def _layer(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache) -> Layer:
         runner = self._runner_for(plan)
         runner.flush()
-        footprint = self.buckets.footprint if plan.kind == "host" else self._traced_footprint
-        return Layer(runner, self._numerics, footprint, plan, q, weights, cache)
+        bucketed = plan.kind == "host" or plan.schedule.launches.looped
+        footprint = self.buckets.footprint if bucketed else self._traced_footprint
+        tensors = plan.visible, plan.block_table, q, weights, *_pages(cache)
+        return Layer(runner, self._numerics, footprint, plan.schedule, *tensors)
+
+    def _select_in_loop(self, out: torch.Tensor, tensors: Tensors, count: int, rows: int, *spans: int) -> None:
+        sheet, *others = tensors
+        self._loop_runner.flush()
+        schedule = Schedule(Tiles(((TileShape(1, rows), spans),) * count), (sheet,))
+        Layer(self._loop_runner, self._numerics, self.buckets.footprint, schedule, *others).select(out)
+        self._loop_runner.flush()
 
     def _runner_for(self, plan: Plan) -> Runner:
         """Device plans belong to the caller's graph, and start none of their own."""
@@ -188,3 +208,7 @@ class HpuBackend(Backend):
         missing = self.padded_tokens(rows.shape[0]) - rows.shape[0] if plan.kind == "host" else 0
         rows = own_copy(rows, dtype)
         return torch.nn.functional.pad(rows, (0, 0) * (rows.ndim - 1) + (0, missing)) if missing else rows
+
+
+def _pages(cache: Cache) -> Tensors:
+    return (cache.keys,) if cache.scales is None else (cache.keys, cache.scales)

@@ -60,7 +60,7 @@ class Buckets:
             (shape, self.spans[shape][-1] if self.spans[shape][-1] < enough else math.inf)
             for shape in self.decode_shapes
         ]
-        self._tiles = {shape: functools.cache(functools.partial(self._tile, shape)) for shape in self.spans}
+        self._tiles = {shape: functools.cache(functools.partial(self.tile, shape)) for shape in self.spans}
         # A prefill's last tile and a decode batch's last lines may be spare.
         self.sheet_lines = config.max_num_batched_tokens // heights[-1] + most_requests + DECODE_BATCHES[0]
 
@@ -84,13 +84,13 @@ class Buckets:
             whole, rest = divmod(round_up(count, self.footprint.config.page_keys), widest)
             yield shape, (widest,) * whole + (rest,) * (rest > 0)
 
-    def _tile(self, shape: TileShape, keys: int) -> Tile:
+    def tile(self, shape: TileShape, keys: int) -> Tile:
         """Few spans that add up to at least `keys`."""
         spans = self.spans[shape]
         allowance = max(keys // SPAN_WASTE, spans[0])
         chosen = []
         while keys > 0:
-            index = bisect.bisect_left(spans, keys)
+            index = len([span for span in spans if span < keys])  # Dynamo cannot trace bisect
             rounds_up = index < len(spans) and spans[index] - keys <= allowance
             chosen.append(spans[index if rounds_up else index - 1])
             keys -= chosen[-1]

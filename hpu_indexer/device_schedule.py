@@ -1,10 +1,15 @@
-"""Tiles for steps known by their bounds alone. They join the caller's graph, so they are cut to measure."""
+"""Tiles for steps known by their bounds alone.
+
+Those that join the caller's graph are cut to measure. A long prefill would swamp that graph, so it loops outside it,
+over the tiles of host plans: their programs serve every bucket and layer.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
+from dsa_indexer.config import decode_tokens
 from dsa_indexer.hpu.buckets import MAX_TILE_ROWS, Buckets, Tile
 from dsa_indexer.hpu.footprint import Footprint, TileShape
 from dsa_indexer.hpu.host_schedule import Tiles
@@ -13,6 +18,8 @@ from dsa_indexer.plan import BlockStep, DeviceStep, Schedule
 from dsa_indexer.rows import iota, take
 
 GATHER_COST = 4  # fetching a request's keys costs about as much as scoring this many rows
+LAUNCH_COST = 32  # what a looped tile is charged, in rows, for its launches
+MAX_TRACED_SWEEPS = 2  # of a tile over a span; each is a few hundred nodes
 TIER_STEP = 0.6  # a tier of requests ends where the bound on their length has fallen to this share
 
 
@@ -35,13 +42,23 @@ def schedule_device(buckets: Buckets, step: DeviceStep) -> Schedule:
         by_tokens = (step.num_tokens + min(requests, step.num_tokens) * (rows - 1)) // rows
         return min(requests * ceil_div(step.max_query_len, rows), by_tokens)
 
+    def cost(rows: int, overhead: int = GATHER_COST) -> int:
+        return most_lines(rows) * (rows + overhead)
+
     rows = 1
     for height in (*(1 << power for power in range(MAX_TILE_ROWS.bit_length())), step.max_query_len):
-        cheaper = most_lines(height) * (height + GATHER_COST) <= most_lines(rows) * (rows + GATHER_COST)
-        if cheaper and footprint.fits(TileShape(1, height), spans[0]):
+        if cost(height) <= cost(rows) and footprint.fits(TileShape(1, height), spans[0]):
             rows = height
     batch = _batch(most_lines(rows), lambda count: footprint.fits(TileShape(count, rows), spans[0]))
     tiles = ((TileShape(batch, rows), spans),) * ceil_div(most_lines(rows), batch)
+    scored, prefill = step.max_keys > footprint.config.topk, step.max_query_len > decode_tokens(footprint.config)
+    looped = scored and prefill and len(tiles) * len(spans) > MAX_TRACED_SWEEPS
+    if looped:
+        shape = buckets.prefill_shapes[0]
+        for shorter in buckets.prefill_shapes[1:]:
+            shape = shorter if cost(shorter.rows, LAUNCH_COST) < cost(shape.rows, LAUNCH_COST) else shape
+        batch, rows = shape
+        tiles = (buckets.tile(shape, step.max_keys),) * most_lines(rows)
 
     # Spare lines come first: a tile of nothing else writes to the last row, which a real tile then corrects.
     line = torch.arange(len(tiles) * batch - 1, -1, -1, dtype=torch.int32, device=starts.device)
@@ -51,7 +68,9 @@ def schedule_device(buckets: Buckets, step: DeviceStep) -> Schedule:
     first = take(starts, request) + (line - take(ends - counts, request)) * rows
     tokens = (take(starts, request + 1) - first).clamp(0, rows)
     sheet = torch.stack((torch.where(tokens > 0, first, step.num_tokens - 1), tokens, request), 1)
-    return Schedule(Tiles(tiles) if step.max_keys > footprint.config.topk else Tiles((), tiles), (sheet,))
+    if looped:  # the programs take a sheet of the host plans' size
+        sheet = torch.nn.functional.pad(sheet, (0, 0, 0, -len(tiles) % buckets.sheet_lines))
+    return Schedule(Tiles(tiles, looped=looped) if scored else Tiles((), tiles), (sheet,))
 
 
 def schedule_blocks(buckets: Buckets, step: BlockStep) -> Schedule:

@@ -21,6 +21,7 @@ class Tiles(NamedTuple):
     scored: tuple[Tile, ...]
     unscored: tuple[Tile, ...] = ()  # their rows see at most topk keys; only `scores` runs them
     by_block: bool = False  # whether a flat block list is scored first, as a whole
+    looped: bool = False  # whether a device plan's tiles, all alike, run outside the caller's graph
 
 
 class _Run(NamedTuple):

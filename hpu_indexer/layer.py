@@ -2,7 +2,6 @@
 
 import torch
 
-from dsa_indexer.cache import Cache
 from dsa_indexer.checks import FP8
 from dsa_indexer.hpu import programs
 from dsa_indexer.hpu.buckets import Tile
@@ -12,7 +11,7 @@ from dsa_indexer.hpu.host_schedule import Tiles
 from dsa_indexer.hpu.numerics import Numerics
 from dsa_indexer.hpu.programs import Tensors
 from dsa_indexer.hpu.runner import Runner
-from dsa_indexer.plan import Plan
+from dsa_indexer.plan import Schedule
 from dsa_indexer.rows import iota, take
 
 
@@ -24,22 +23,26 @@ class Layer:
         runner: Runner,
         numerics: Numerics,
         footprint: Footprint,
-        plan: Plan,
+        schedule: Schedule,
+        visible: torch.Tensor,
+        block_table: torch.Tensor,
         q: torch.Tensor,
         weights: torch.Tensor,
-        cache: Cache,
+        *pages: torch.Tensor,
     ) -> None:
         self._run = runner.run
         self._flush = runner.flush
         self._numerics = numerics
         self._footprint = footprint
         self._config = footprint.config
-        self._plan = plan
+        self._schedule = schedule
+        self._visible = visible
+        self._block_table = block_table
         self._q = q
         self._weights = weights
-        self._pages = (cache.keys,) if cache.scales is None else (cache.keys, cache.scales)
-        self._tiles: Tiles = plan.schedule.launches
-        self._sheet = runner.lend(plan.schedule.tensors[0])
+        self._pages = pages
+        self._tiles: Tiles = schedule.launches
+        self._sheet = runner.lend(schedule.tensors[0])
         self._cursor = torch.zeros(1, dtype=torch.int32, device=q.device)
 
     def select(self, out: torch.Tensor) -> None:
@@ -63,19 +66,19 @@ class Layer:
             if parts:
                 scores = torch.cat(parts, 1)[:, : out.shape[1]]
                 scores = torch.nn.functional.pad(scores, (0, out.shape[1] - scores.shape[1]))
-                hidden = iota(out.shape[1], out)[None, :] >= take(self._plan.visible, tokens)[:, None]
+                hidden = iota(out.shape[1], out)[None, :] >= take(self._visible, tokens)[:, None]
                 out.index_copy_(0, tokens.long(), scores.masked_fill(hidden, -torch.inf).index_select(0, source))
 
     def _list_short_rows(self, out: torch.Tensor) -> None:
         """Column j gets j where the row sees more keys than that, else -1. In place: a mask would break the budget."""
         column = iota(out.shape[1], out)
-        out.copy_(self._plan.visible[: out.shape[0], None])
+        out.copy_(self._visible[: out.shape[0], None])
         out.sub_(column).clamp_(0, 1).mul_(column + 1).sub_(1)
 
     def _select_tile(self, tile: Tile, block_scores: torch.Tensor | None, out: torch.Tensor) -> None:
         shape, spans = tile
         tokens, source, requests, best, positions, first_key = self._open(shape)
-        visible = take(self._plan.visible, tokens)
+        visible = take(self._visible, tokens)
         operands = self._queries(tokens, shape) if block_scores is None else ()
         for span in spans:
             state = best, positions, first_key, visible
@@ -121,7 +124,7 @@ class Layer:
         first_key: torch.Tensor,
         span: int,
     ) -> Tensors:
-        pages = self._gather(self._columns(self._plan.block_table, requests, first_key, span))
+        pages = self._gather(self._columns(self._block_table, requests, first_key, span))
         return self._run(program, *inputs, *pages, numerics=self._numerics, piece=self._footprint.piece(shape, span))
 
     def _columns(self, table: torch.Tensor, requests: torch.Tensor, first_key: torch.Tensor, span: int) -> torch.Tensor:
@@ -137,8 +140,8 @@ class Layer:
 
     def _score_block_list(self) -> torch.Tensor:
         """FP32 [listed blocks, keys a block]: each block against the query of the request that owns it."""
-        _, blocks, owners, _ = self._plan.schedule.tensors
-        requests = self._plan.padded_tokens
+        _, blocks, owners, _ = self._schedule.tensors
+        requests = self._visible.shape[0]
         q, weights = self._queries(iota(requests, blocks), TileShape(requests, 1))
         owners = owners.clamp(0, requests - 1)
         at_once, page_keys = blocks_at_once(self._footprint), self._config.page_keys
@@ -156,5 +159,5 @@ class Layer:
     def _look_up(
         self, block_scores: torch.Tensor, requests: torch.Tensor, first_key: torch.Tensor, span: int
     ) -> torch.Tensor:
-        entries = self._columns(self._plan.schedule.tensors[3], requests, first_key, span)
+        entries = self._columns(self._schedule.tensors[3], requests, first_key, span)
         return block_scores.index_select(0, entries.view(-1)).view(-1, span)

@@ -111,11 +111,29 @@ def test_a_callers_function_compiles_once(kind, planned, backend, q_dtype):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize(("bucket", "most"), [("8192 x 128K", 15000), ("2048 x 32K", 2000), ("decode", 700)])
-def test_a_layer_issues_few_operators(bucket, most):
-    """These are the nodes that a trace would hold, counted in a fraction of its time."""
-    assert 100 < trace_size.operators(bucket) <= most
+def test_a_long_prefill_loops_over_warmed_programs_within_a_callers_function():
+    config = steps.small_config(max_model_len=128, max_num_seqs=2, max_num_batched_tokens=8, max_scratch_mb=0.1)
+    table, bounds = steps.shuffled_table(config), (64, 64, 128)
+    with gaudi_stand_in(mode="compile"):
+        indexer = Indexer(config)
+        cache = steps.filled_cache(indexer)
+        warm_up(indexer, cache)
+        warmed = dynamo_graphs()
+
+        @torch.compile(backend="hpu_backend", fullgraph=True, dynamic=False)
+        def layer(lengths, *inputs):
+            return steps.run_layer(indexer, indexer.plan_from_device(*lengths, table, *bounds), cache, *inputs)
+
+        for seed, lengths in enumerate([([59, 5], [128, 70]), ([0, 9], [0, 99])]):
+            plan = indexer.plan_from_device(*steps.device_lengths(*lengths), table, *bounds)
+            assert plan.schedule.launches.looped
+            inputs = steps.activations(config, 64, seed=seed)
+            results = layer(steps.device_lengths(*lengths), *inputs)
+            steps.check_layer(indexer, *lengths, table, cache, inputs, results)
+            steps.check_exact(indexer, plan, *inputs[1:], cache, results[0])
+    assert dynamo_graphs() == warmed + 1
 
 
-def test_a_traced_decode_layer_is_small():
-    assert 100 < trace_size.trace("decode").aten_nodes <= 800
+@pytest.mark.parametrize(("bucket", "most"), [("8192 x 128K", 100), ("decode", 800)])
+def test_a_traced_layer_is_small(bucket, most):
+    assert 50 < trace_size.trace(bucket).aten_nodes <= most

@@ -11,7 +11,6 @@ from dsa_indexer import Indexer, IndexerConfig
 
 from . import steps
 from .stand_in import gaudi_stand_in
-from .work import Work, without_data
 
 CONFIG = IndexerConfig(num_heads=64, head_dim=128, topk=2048, max_scratch_mb=512)
 IDLE = [0] * 31
@@ -19,6 +18,7 @@ BUCKETS = {
     "8192 x 128K": ("device", [8192, *IDLE], [131072, *IDLE]),
     "8192 x 128K, one request": ("device", [8192], [131072]),
     "2048 x 32K": ("device", [2048, *IDLE], [32768, *IDLE]),
+    "128 x 32K, one request": ("device", [128], [32768]),
     "decode": ("blocks", [1] * 32, [32768] * 32),
 }
 
@@ -28,15 +28,6 @@ class Trace(NamedTuple):
     dynamo_seconds: float
     aten_nodes: int  # after AOTAutograd, as hpu_backend's compiler gets them
     total_seconds: float
-
-
-def operators(bucket):
-    with gaudi_stand_in(mode="compile"):
-        indexer = Indexer(CONFIG)
-        plan = steps.make_plan(indexer, *BUCKETS[bucket], steps.shuffled_table(CONFIG))
-        with without_data(indexer, plan.padded_tokens) as inputs, Work() as work:
-            steps.run_layer(indexer, plan, *inputs)
-    return work.operators
 
 
 def trace(bucket):
@@ -64,4 +55,4 @@ def trace(bucket):
 
 if __name__ == "__main__":
     for name in reversed(BUCKETS):
-        print(f"{name}: {operators(name)} operators, {trace(name)}", flush=True)
+        print(f"{name}: {trace(name)}", flush=True)

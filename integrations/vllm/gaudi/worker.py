@@ -1,0 +1,100 @@
+"""vllm-gaudi's worker, with our indexer and sparse attention in its model. Only worker processes import this."""
+
+import dataclasses
+from typing import Any
+
+from vllm_gaudi.extension.runtime import get_config
+from vllm_gaudi.v1.attention.backends.hpu_attn import HPUAttentionMetadataV1
+from vllm_gaudi.v1.worker.hpu_worker import HPUWorker
+
+from dsa_indexer import Indexer
+from dsa_indexer.config import budget_bytes
+from dsa_indexer.hpu import gaudi
+from dsa_indexer.hpu.attention import SparseAttention
+from dsa_indexer.integrations.vllm.gaudi import modules, selection, support
+from dsa_indexer.integrations.vllm.gaudi.step import SparseStep
+from dsa_indexer.integrations.vllm.settings import indexer_config
+
+METADATA_FIELDS = {"is_prompt", "block_size", "slot_mapping", *selection.PREFILL_FIELDS, *selection.DECODE_FIELDS}
+
+
+class SparseWorker(HPUWorker):
+    """The server's warmup runs every bucket through the model, and so warms our programs too."""
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        compiled = not (self.model_config.enforce_eager or gaudi.is_lazy())
+        self._check_host(compiled)
+        indexer = Indexer(indexer_config(self.vllm_config), gaudi.current_device(), "hpu", compile=compiled)
+        super().load_model(*args, **kwargs)
+
+        # The model is wrapped for compiling or capturing by now, but nothing is traced before its first step.
+        runner = self.model_runner
+        self._layers = modules.sparse_layers(runner.model)
+        self._step = self._make_step(indexer, compiled)
+        modules.take_over(self._layers, self._step, self.vllm_config.compilation_config.static_forward_context)
+        self._drop_dense_mask(runner.model)
+        # On the runner, since waking from sleep calls it there, and the worker's own method goes on to warm up.
+        self._initialize_latents, runner.initialize_kv_cache = runner.initialize_kv_cache, self._initialize_caches
+        support.log(
+            f"dsa-indexer is active: sparse attention in {len(self._layers)} layers, {self._indexers()} with an "
+            f"indexer, top-k {indexer.config.topk}, FP8 keys, on {gaudi.chip()}"
+        )
+
+    def determine_available_memory(self) -> int:
+        """What the latents may take, once the scratch and their share of the indexer's keys are set aside."""
+        config, attention = self._step.indexer.config, self._layers[0].attention
+        latent_row = (attention.kv_lora_rank + attention.qk_rope_head_dim) * self.model_config.dtype.itemsize
+        latents, keys = len(self._layers) * config.block_size * latent_row, self._indexers() * config.page_bytes
+        available = super().determine_available_memory() - budget_bytes(config) - keys  # the keys' own pad block
+        return max(available, 0) * latents // (latents + keys)
+
+    def _check_host(self, compiled: bool) -> None:
+        """Before the weights take their minutes to load."""
+        support.check_settings(self.vllm_config)
+        support.check_features(get_config(), compiled)
+        support.require_method(HPUWorker, "determine_available_memory")
+        support.require_method(self.model_runner, "initialize_kv_cache", "kv_cache_config")
+        support.require(self.model_runner, "kv_caches", "_PAD_BLOCK_ID")
+        if missing := METADATA_FIELDS - {field.name for field in dataclasses.fields(HPUAttentionMetadataV1)}:
+            raise support.mismatch(f"HPUAttentionMetadataV1 has no {', '.join(sorted(missing))}")
+
+    def _make_step(self, indexer: Indexer, compiled: bool) -> SparseStep:
+        config, first = indexer.config, self._layers[0]
+        attention = SparseAttention(
+            num_heads=first.attention.num_heads,
+            latent_dim=first.attention.kv_lora_rank,
+            rope_dim=first.attention.qk_rope_head_dim,
+            topk=config.topk,
+            max_num_batched_tokens=config.max_num_batched_tokens,
+            scale=first.attention.scale,
+            device=indexer.device,
+            max_scratch_mb=config.max_scratch_mb,
+            compile=compiled,
+        )
+        slots = first.indexer.topk_indices_buffer.to(indexer.device)  # a quantised model is built on the host
+        return SparseStep(indexer, attention, slots[:, : config.topk], compiled)
+
+    def _indexers(self) -> int:
+        return sum(layer.indexer is not None for layer in self._layers)
+
+    @staticmethod
+    def _drop_dense_mask(model: Any) -> None:
+        """No layer reads the prefill mask now, and at 8,192 tokens of 128K it takes 2 GiB."""
+        support.require(model, "metadata_processor")
+        support.require(model.metadata_processor, "_set_attn_bias")
+        model.metadata_processor._set_attn_bias = lambda attn_metadata, *_, **__: attn_metadata
+
+    def _initialize_caches(self, kv_cache_config: Any, *args: Any, **kwargs: Any) -> None:
+        """The keys go where the latents are bound, so the server frees both when it sleeps."""
+        self._initialize_latents(kv_cache_config, *args, **kwargs)
+        runner, dtype = self.model_runner, self.model_config.dtype
+        if len(runner.kv_caches) != len(self._layers):
+            raise support.mismatch(f"it made {len(runner.kv_caches)} caches for {len(self._layers)} sparse layers")
+        slots = (runner._PAD_BLOCK_ID + 1) * self._step.indexer.config.block_size
+        for _, attention, indexer in self._layers:
+            latents = attention.kv_cache[0]
+            shape = [slots, attention.kv_lora_rank + attention.qk_rope_head_dim]
+            if list(latents.shape) != shape or latents.dtype != dtype:
+                raise support.mismatch(f"a latent cache is {latents.dtype} {list(latents.shape)}, not {dtype} {shape}")
+            attention.kv_cache = self._step.new_caches(latents, indexer is not None)
+        gaudi.synchronize()
