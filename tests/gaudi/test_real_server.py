@@ -30,7 +30,7 @@ def serve(*arguments, **variables):
     return json.loads(process.stdout.partition("RESULT")[2].splitlines()[0]), process.stdout + process.stderr
 
 
-def errors(folder, served):
+def errors(folder, served, greedy=True):
     """Of each generated token's log-probability, against transformers; and the share of rows with a near-tie."""
     requests = served["requests"]
     expected, near_ties = log_probabilities(folder, [each["tokens"][:-1] for each in requests], served["selections"])
@@ -38,6 +38,7 @@ def errors(folder, served):
     for request, everything in zip(requests, expected, strict=True):
         chosen = torch.tensor(request["tokens"][-NEW_TOKENS:])[:, None]
         rows.append((everything[-NEW_TOKENS:].gather(1, chosen)[:, 0] - torch.tensor(request["logprobs"])).abs())
+        assert not greedy or torch.equal(everything[-NEW_TOKENS:].argmax(1, keepdim=True), chosen)
     return torch.stack(rows), near_ties
 
 
@@ -52,7 +53,7 @@ def models(tmp_path_factory):
 @pytest.mark.parametrize(("name", "mode"), [("tiny-deepseek", "lazy"), ("tiny-glm", "eager"), ("tiny-glm", "compile")])
 def test_it_generates_what_transformers_does(models, name, mode):
     served, log = serve(models / name, mode)
-    assert "dsa-indexer is active" in log
+    assert "is active: sparse attention in 3 layers" in log
     assert any(len(set(chunks) - {0}) > 1 for chunks, _ in served["prefills"])
     assert any(context % 128 for _, contexts in served["prefills"] for context in contexts)
     assert served["requests"][-1]["cached"] == 256
@@ -67,7 +68,7 @@ def test_it_generates_what_transformers_does(models, name, mode):
 
 def test_bfloat16_stays_near(models):
     served, _ = serve(models / "tiny-deepseek", "eager", "bfloat16")
-    error, _ = errors(models / "tiny-deepseek", served)
+    error, _ = errors(models / "tiny-deepseek", served, greedy=False)
     print(f"median error {error.median():.1e}")
     assert error.median() < 0.25
 

@@ -198,6 +198,7 @@ def test_a_model_without_an_indexer_keeps_the_stock_worker(start):
         ("config.kv_transfer_config", object(), "KV transfer"),
         ("config.parallel_config.decode_context_parallel_size", 2, "--decode-context-parallel-size 2"),
         ("config.parallel_config.worker_cls", "my.Worker", "--worker-cls my.Worker"),
+        ("config.model_config.hf_text_config.to_dict", lambda: {**MODEL, "model_type": "deepseek_v4"}, "compressed"),
         ("features.get_all", dict, "its config has no defrag, merged_prefill, use_contiguous_pa"),
         ("Indexer.forward", lambda self, hidden_states, qr: None, r"Indexer.forward takes \(hidden_states, qr\)"),
         ("Attention.forward", lambda self, q, kv_c_normed, k_pe, mask: None, "Attention.forward takes"),

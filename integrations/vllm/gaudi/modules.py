@@ -77,7 +77,7 @@ def take_over(layers: list[Layer], step: SparseStep, registry: dict[str, Any]) -
         wrapper.skip_topk = indexer is None  # revisions without an indexer of their own skip every one
         if indexer is not None:
             indexer.__class__, indexer.dsa_step = IndexerModule, step
-            del registry[indexer.k_cache.prefix]  # or later revisions would allocate their BF16 keys as well
+            registry.pop(indexer.k_cache.prefix, None)  # or later revisions would allocate their BF16 keys as well
 
 
 def _geometry(attention: Any) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from vllm_gaudi.extension.runtime import get_config
 from vllm_gaudi.v1.attention.backends.hpu_attn import HPUAttentionMetadataV1
 from vllm_gaudi.v1.worker.hpu_worker import HPUWorker
 
-from dsa_indexer import Indexer
+from dsa_indexer import Indexer, __version__
 from dsa_indexer.config import budget_bytes
 from dsa_indexer.hpu import gaudi
 from dsa_indexer.hpu.attention import SparseAttention
@@ -24,7 +24,10 @@ class SparseWorker(HPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         compiled = not (self.model_config.enforce_eager or gaudi.is_lazy())
         self._check_host(compiled)
-        indexer = Indexer(indexer_config(self.vllm_config), gaudi.current_device(), "hpu", compile=compiled)
+        config = indexer_config(self.vllm_config)
+        if config.compress_ratio != 1:
+            raise support.unsupported("a model with compressed keys", "it serves DeepSeek V3.2 and GLM-5")
+        indexer = Indexer(config, gaudi.current_device(), "hpu", compile=compiled)
         super().load_model(*args, **kwargs)
 
         # The model is wrapped for compiling or capturing by now, but nothing is traced before its first step.
@@ -36,8 +39,8 @@ class SparseWorker(HPUWorker):
         # On the runner, since waking from sleep calls it there, and the worker's own method goes on to warm up.
         self._initialize_latents, runner.initialize_kv_cache = runner.initialize_kv_cache, self._initialize_caches
         support.log(
-            f"dsa-indexer is active: sparse attention in {len(self._layers)} layers, {self._indexers()} with an "
-            f"indexer, top-k {indexer.config.topk}, FP8 keys, on {gaudi.chip()}"
+            f"dsa-indexer {__version__} is active: sparse attention in {len(self._layers)} layers, "
+            f"{self._indexers()} with an indexer, top-k {config.topk}, FP8 keys, on {gaudi.chip()}"
         )
 
     def determine_available_memory(self) -> int:
