@@ -82,7 +82,7 @@ def split_views(config: IndexerConfig, tensors: tuple[torch.Tensor, ...]) -> tup
 
 def unit_scales(keys: torch.Tensor) -> torch.Tensor:
     """What back ends get with unscaled keys."""
-    return torch.ones(keys.shape[:2], dtype=torch.float32, device=keys.device)
+    return torch.full(keys.shape[:2], 1, dtype=torch.float32, device=keys.device)
 
 
 def _most_blocks(config: IndexerConfig) -> int:

@@ -10,7 +10,7 @@ import torch
 from dsa_indexer import assembly, checks, dispatch, outputs, validation
 from dsa_indexer import cache as caches
 from dsa_indexer.arguments import LayerArguments
-from dsa_indexer.backend import Backend, Scratch
+from dsa_indexer.backend import Backend, Scratch, WarmupStep
 from dsa_indexer.cache import Cache
 from dsa_indexer.checks import HostIntegers
 from dsa_indexer.config import IndexerConfig
@@ -345,6 +345,10 @@ class Indexer:
         if flags.shape != (requests,) or (requests and flags.dtype != bool):
             raise ValueError(f"prefilling must hold a bool for each of the {requests} requests, got {prefilling!r}")
         return flags.astype(bool)
+
+    def _rehearse(self, plan: Plan, step: WarmupStep) -> Plan:
+        with _inference():
+            return self._backend.warmup_plan(plan, step)
 
     def _require_agreement(self, facts: dict[str, Any]) -> None:
         if self._ranks is not None:

@@ -59,7 +59,7 @@ class HighestUsed(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """One step's work, for every layer. Made by an `Indexer`; the public part is `token_indices` and the four properties."""
+    """One step's work, for every layer. Made by an `Indexer`; `token_indices` and the properties are public."""
 
     owner: str
     kind: str  # "host", "device" or "blocks"

@@ -13,7 +13,13 @@ def geometry(config):
 
 @pytest.mark.parametrize(
     ("preset", "expected"),
-    [("deepseek-v3.2", (64, 128, 2048, 1)), ("deepseek-v4", (64, 128, 512, 4)), ("GLM-5", (32, 128, 2048, 1))],
+    [
+        ("deepseek-v3.2", (64, 128, 2048, 1)),
+        ("deepseek-v4", (64, 128, 512, 4)),
+        ("GLM-5", (32, 128, 2048, 1)),
+        ("glm-5.3-flash", (32, 128, 128, 16)),
+        ("step5", (16, 256, 512, 8)),
+    ],
 )
 def test_presets(preset, expected):
     config = IndexerConfig.from_model(preset, max_model_len=32768)
@@ -39,7 +45,11 @@ def test_deepseek_v4_compresses(ratios):
 
 def test_other_models_give_their_own_ratio_or_take_one():
     assert IndexerConfig.from_model({**V32, "compress_ratios": [0, 0, 1]}).compress_ratio == 1
-    assert IndexerConfig.from_model({**V32, "compress_ratios": [0, 2]}, compress_ratio=2).compress_ratio == 2
+    assert (
+        IndexerConfig.from_model({**V32, "compress_ratios": [0, 2], "candidate_source_layer_id": -1}).compress_ratio
+        == 2
+    )
+    assert geometry(IndexerConfig.from_model("deepseek-v4.1", compress_ratio=2)) == (32, 128, 512, 2)
 
 
 def test_a_hub_id(tmp_path, monkeypatch):
@@ -55,7 +65,13 @@ def test_a_hub_id(tmp_path, monkeypatch):
     ("model", "message"),
     [
         ({"model_type": "llama"}, "'llama'.* has no indexer"),
-        ({**V32, "index_kpool": 16}, "pooled keys"),
+        ({**V32, "index_kpool": 3}, r"index_topk .* must be a multiple of index_kpool \(3\), got 2048"),
+        ({**V32, "candidate_source_layer_id": 0}, r"uses candidate blocks \(candidate_source_layer_id\)"),
+        ({**V32, "indexer_kv_dtype": "mxfp4"}, "uses an MXFP4 cache"),
+        ({"model_type": "step5", "sparse_config": {"enabled": False}}, "its sparse_config is not enabled"),
+        ({"model_type": "minicpm", "sparse_config": {"topk": 64}}, "its sparse_config is not Step5's"),
+        ({"sparse_config": {"proxy_dim": 256, "sparse_indexer_num_k_heads": 2}}, "num_k_heads .* must be 1, got 2"),
+        ("deepseek-v4.1", r"mixes compression ratios \[1, 2\]"),
         ({**V32, "compress_ratios": [2, 0, 1]}, r"mixes compression ratios \[1, 2\]: pass compress_ratio"),
         ({**V32, "compress_ratios": "2"}, "must be a list of integers"),
         ("deepseek", "must be a preset .*deepseek-v3.2"),
@@ -86,7 +102,10 @@ def test_damaged_files(tmp_path):
         ({"max_num_seqs": True}, "max_num_seqs must be an integer"),
         ({"max_num_prefill_seqs": 33}, "max_num_prefill_seqs must be between 1 and 32"),
         ({"compress_ratio": 3}, r"block_size must be a multiple of compress_ratio \(3\), got 128"),
-        ({"cache_dtype": "mxfp4"}, "cache_dtype must be one of 'fp8', 'bf16', got 'mxfp4'"),
+        ({"cache_dtype": "mxfp4"}, "cache_dtype must be one of 'fp8', 'bf16', got 'mxfp4': MXFP4 caches are not"),
+        ({"head_groups": 3}, r"head_groups must divide num_heads \(64\), got 3"),
+        ({"selects": "blocks"}, "selects must be one of 'keys', 'pools', 'regions'"),
+        ({"select_tail": False}, "select_tail=False needs selects='pools'"),
         ({"max_scratch_mb": float("nan")}, "max_scratch_mb must be above 0"),
         ({"max_scratch_mb": "512"}, "max_scratch_mb must be a number"),
         ({"max_num_batched_tokens": 3, "num_speculative_tokens": 3}, r"must hold a decode .*\(4\), got 3"),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.hpu.backend import HpuBackend
-from dsa_indexer.models import PRESETS
+from dsa_indexer.models import PRESETS, model_fields
 from dsa_indexer.scripts import cli
 from dsa_indexer.scripts.replay import engine, workload
 from dsa_indexer.scripts.replay.pages import PagePool
@@ -185,7 +185,7 @@ def test_flags_out_of_range_are_refused(replay, capsys, flags):
 @pytest.mark.parametrize(("model", "device"), list(itertools.product(PRESETS, ["cpu", "hpu", "cuda"])))
 def test_each_default_workload_scores_chunks_shares_decodes_and_evicts(model, device):
     sizing = workload.sizing_for(device, "cuda" if device == "cuda" else "hpu")
-    config = IndexerConfig.from_model(model, max_num_batched_tokens=sizing.chunk_size)
+    config = IndexerConfig(**model_fields(model)[0], max_num_batched_tokens=sizing.chunk_size)
     requests = workload.generate(config, sizing, None, seed=0)
     scheduler = Scheduler(config, requests, workload.cache_pages(config, sizing, requests), seed=0)
     chunks = [chunk for step in scheduler.steps() for chunk in step.chunks]

@@ -12,9 +12,11 @@ from dsa_indexer import (
     Indexer,
     IndexerConfig,
     kv_spans_from_batches,
+    sparse_layers,
     split_indexer_prefill_chunks,
     split_prefill_chunks,
 )
+from dsa_indexer.scripts.rank_share import LoneRank
 
 GOLDENS = json.loads((Path(__file__).parent / "data" / "vllm_goldens.json").read_text())
 
@@ -23,8 +25,12 @@ def ints(values, device="cpu"):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def small_indexer(where, **fields):
-    return Indexer(IndexerConfig(num_heads=4, head_dim=32, topk=16, max_model_len=4096, **fields), **where)
+def small_indexer(where, case, **fields):
+    config = IndexerConfig(num_heads=4, head_dim=32, topk=16, max_model_len=8192, **fields)
+    if case["dcp_world"] == 1:
+        return Indexer(config, **where)
+    group = LoneRank(case["dcp_rank"], case["dcp_world"])
+    return Indexer(config, **where, group=group, shard="keys", interleave=case["interleave"])
 
 
 def plans(indexer, query_lens, seq_lens, table, slot_mapping=None):
@@ -59,7 +65,7 @@ def test_split_indexer_prefill_chunks(case):
 
 @pytest.mark.parametrize("case", GOLDENS["key_spans"])
 def test_visible_lengths(case):
-    indexer = small_indexer({"device": "cpu"}, compress_ratio=case["compress_ratio"])
+    indexer = small_indexer({"device": "cpu"}, case, compress_ratio=case["compress_ratio"])
     expected = [0] * sum(case["query_lens"])  # vLLM drops the chunks that have no keys
     for chunk in case["chunks"]:
         spans = zip(chunk["cu_seqlen_ks"], chunk["cu_seqlen_ke"], strict=True)
@@ -68,7 +74,9 @@ def test_visible_lengths(case):
         assert plan.visible[: len(expected)].tolist() == expected
 
 
-@pytest.mark.parametrize("case", [case for case in GOLDENS["key_spans"] if case["compress_ratio"] == 1])
+@pytest.mark.parametrize(
+    "case", [case for case in GOLDENS["key_spans"] if case["compress_ratio"] == case["dcp_world"] == 1]
+)
 def test_kv_spans_from_batches(case):
     starts = torch.tensor([0, *itertools.accumulate(case["query_lens"])])
     for chunk in case["chunks"]:
@@ -82,7 +90,7 @@ def test_kv_spans_from_batches(case):
 @pytest.mark.parametrize("case", GOLDENS["compressed_slot_mapping"])
 def test_stored_slots(case):
     ratio = case["compress_ratio"]
-    indexer = small_indexer({"device": "cpu"}, compress_ratio=ratio, block_size=ratio * case["rows_per_page"])
+    indexer = small_indexer({"device": "cpu"}, case, compress_ratio=ratio, block_size=ratio * case["rows_per_page"])
     token_slots = [0 if valid else -1 for valid in case["token_slot_valid"]]
     for mapping in (token_slots, case["slots"]):
         for plan in plans(indexer, case["query_lens"], case["seq_lens"], case["block_table"], mapping):
@@ -92,11 +100,27 @@ def test_stored_slots(case):
 @pytest.mark.parametrize("where", backends.ALL)
 @pytest.mark.parametrize("case", GOLDENS["index_to_global_slot"])
 def test_to_slots(case, where):
-    indexer = small_indexer(where, block_size=case["block_size"])
+    indexer = small_indexer(where, case, block_size=case["block_size"])
     table = case["block_table"]
     query_lens = [case["req_ids"].count(request) for request in range(len(table))]
-    for plan in plans(indexer, query_lens, [len(table[0]) * case["block_size"]] * len(table), table):
+    longest = len(table[0]) * case["block_size"] * case["dcp_world"]
+    for plan in plans(indexer, query_lens, [longest] * len(table), table):
         indices = ints(case["indices"], indexer.device)
         assert indexer.to_slots(plan, indices, case["block_stride_rows"]).tolist() == case["slots"]
         indexer.to_slots(plan, indices, case["block_stride_rows"], out=indices)
         assert indices.tolist() == case["slots"]
+
+
+@pytest.mark.parametrize("case", GOLDENS["dcp_local_seq_lens"])
+def test_local_lengths(case):
+    requests = len(case["seq_lens"])
+    for rank in range(case["dcp_world"]):
+        indexer = small_indexer({"device": "cpu"}, {**case, "dcp_rank": rank})
+        for plan in plans(indexer, [1] * requests, case["seq_lens"], [[0] * 64] * requests):
+            assert plan.visible[:requests].tolist() == [lengths[rank] for lengths in case["local_lens"]]
+
+
+@pytest.mark.parametrize("case", GOLDENS["shared_layers"])
+def test_shared_layers(case):
+    layers = sparse_layers(case["config"])
+    assert [number for number, layer in layers.items() if layer.indices_from != number] == case["shared"]

@@ -40,8 +40,7 @@ def _run(indexer: Indexer, cache: Cache, step: WarmupStep) -> None:
     config = indexer.config
     no_blocks = torch.zeros((0, 0), dtype=torch.int32)
     indexer.plan([], [], no_blocks, step.tokens, slot_mapping=[])  # given slots take other operators
-    with torch.inference_mode():
-        plan = indexer._backend.warmup_plan(indexer.plan([], [], no_blocks, step.tokens), step)
+    plan = indexer._rehearse(indexer.plan([], [], no_blocks, step.tokens), step)
 
     def zeros(dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.zeros((step.tokens, *shape), dtype=dtype, device=indexer.device)

@@ -74,7 +74,8 @@ def generate(config: IndexerConfig, sizing: Sizing, count: Limit, seed: int) -> 
     if count > MAX_GENERATED_REQUESTS:
         raise ValueError(f"--requests must be at most {MAX_GENERATED_REQUESTS} without --trace, got {count}")
     unscored = config.topk * config.compress_ratio
-    context = min(max(sizing.generated_context, unscored + unscored // 8), config.max_model_len)
+    scored = unscored // 8 if sizing is ROW_BY_ROW else unscored  # room for a prefix hit, where that is affordable
+    context = min(max(sizing.generated_context, unscored + scored), config.max_model_len)
     most_output = min(sizing.max_output_tokens, MAX_GENERATED_OUTPUT, context // 2)
     return list(itertools.islice(_conversations(context - most_output, most_output, random.Random(seed)), count))
 
