@@ -16,7 +16,7 @@ GEOMETRY = {
     "pad_token_id": None,
     "max_position_embeddings": 163840,
     "num_hidden_layers": 3,
-    "first_k_dense_replace": 3,  # experts need vLLM's compiled kernels
+    "first_k_dense_replace": 3,  # no experts
     "hidden_size": 128,
     "intermediate_size": 128,
     "num_attention_heads": 4,

@@ -23,3 +23,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
         if item.get_closest_marker("vllm") and not find_spec("vllm"):
             item.add_marker(pytest.mark.skip(reason="needs vLLM, which scripts/install_cpu_vllm.sh installs"))
+
+
+def pytest_runtest_setup(item):
+    # vLLM settles its platform once for the process, so every test that imports it gets the same one.
+    if item.get_closest_marker("vllm") and find_spec("vllm"):
+        os.environ.update(DSA_INDEXER="1", DSA_INDEXER_CPU="1")

@@ -59,6 +59,11 @@ def load():
     return json.loads(RECORDING.read_text())
 
 
+def as_bits(tensor):
+    """Not every release of PyTorch indexes FP8."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
 class Layer:
     """A cache in vLLM's layout, full of keys, with another layer's pages between its own as in DeepSeek V4."""
 
@@ -90,12 +95,14 @@ class Layer:
         if k is not None:
             slots = torch.tensor(record["key_slots"])
             for stored, new in zip(self.keys, verify.quantized_keys(self.indexer, k[: len(slots)]), strict=True):
-                stored.flatten(0, 1)[slots[slots >= 0]] = new[slots >= 0]
+                as_bits(stored).flatten(0, 1)[slots[slots >= 0]] = as_bits(new)[slots >= 0]
         assert torch.equal(self.memory.cpu(), self.expected_memory())
         buffer = self.buffer.cpu()
         for row, (token, visible, first_block) in enumerate(record["rows"]):
             blocks = BLOCK_TABLE[(BLOCK_TABLE[:, 0] == first_block).int().argmax()].long()
-            keys = verify.Keys(*(part[blocks].flatten(0, 1) for part in self.keys)).first(visible)
+            keys = verify.Keys(*(as_bits(part)[blocks].view(part.dtype).flatten(0, 1) for part in self.keys)).first(
+                visible
+            )
             verify.check_random_row(self.indexer, q[token], weights[token], keys, buffer[row])
         assert (buffer[len(record["rows"]) : len(q)] == -1).all()
         assert (buffer[len(q) :] == 0).all()

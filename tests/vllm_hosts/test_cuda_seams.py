@@ -13,6 +13,7 @@ from torch._dynamo.testing import EagerAndRecordGraphs
 from dsa_indexer import Indexer
 from dsa_indexer.integrations import vllm as plugin
 from dsa_indexer.integrations.vllm import cuda
+from dsa_indexer.integrations.vllm.settings import indexer_config
 from dsa_indexer.integrations.vllm.step import Step
 from vllm_hosts.recorded import SCENARIOS, SIZE, TOPK, Layer, load
 
@@ -194,6 +195,17 @@ def test_unsupported_settings_are_named(real, monkeypatch, section, name, value,
     monkeypatch.setattr(getattr(config, f"{section}_config"), name, value)
     (obstacle,) = cuda.obstacles(config, HOPPER)
     assert message in obstacle
+
+
+def test_deepseek_v4_is_accepted(real):
+    from transformers import DeepseekV4Config
+
+    config = real.config_of(SCENARIOS["mixed"])
+    geometry = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 512}
+    config.model_config.hf_text_config = DeepseekV4Config(**geometry)
+    config.model_config._architecture = "DeepseekV4ForCausalLM"
+    assert not list(cuda.obstacles(config, HOPPER))
+    assert indexer_config(config, block_size=256, compress_ratio=4).page_keys == 64
 
 
 @pytest.mark.parametrize("name", ["mixed", "draft-graph"])

@@ -29,12 +29,18 @@ def forward(adapter, step, layers, inputs):
     assert len(plans) == (2 if step.share else 1)
 
 
+def step_of(common, scenario, record):
+    step = Step.of(common, speculating=scenario.drafts > 0)
+    return step.shared_out(record["share"][0], np.array(record["share"][1])) if "share" in record else step
+
+
 def capture(adapter, run):
     """On a CPU, a replay is a call that believes it is captured."""
-    run()
+    adapter._capturing = lambda: True
     if adapter.indexer.device.type == "cpu":
-        adapter._capturing = lambda: True
         return run
+    run()  # compiles what the graph launches, in less time than a whole warmup
+    del adapter._capturing
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
@@ -73,15 +79,12 @@ def test_a_step_between_piecewise_graphs_never_waits_for_the_device(where, name)
     for record in RECORDS[name]:
         common = SimpleNamespace(**common_fields(record, device))
         inputs = layer.inputs(common.num_actual_tokens + 3)  # padded to the graphs around it
-        if device.type == "cuda":
+        forward(adapter, step_of(common, scenario, record), [layer], [inputs])
+        if device.type == "cuda":  # again, now that it is warm
             torch.cuda.set_sync_debug_mode("error")
-        try:
-            step = Step.of(common, speculating=scenario.drafts > 0)
-            if share := record.get("share"):
-                step = step.shared_out(share[0], np.array(share[1]))
-            forward(adapter, step, [layer], [inputs])
-        finally:
-            if device.type == "cuda":
+            try:
+                forward(adapter, step_of(common, scenario, record), [layer], [inputs])
+            finally:
                 torch.cuda.set_sync_debug_mode("default")
         layer.check(record, *inputs)
 
