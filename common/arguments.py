@@ -7,7 +7,9 @@ from dsa_indexer import checks, validation
 from dsa_indexer.backend import Backend
 from dsa_indexer.cache import Cache, key_dtype
 from dsa_indexer.checks import FLOATS, FP8
+from dsa_indexer.config import has_scales
 from dsa_indexer.plan import HighestUsed, Plan
+from dsa_indexer.rows import first_rows
 
 QUERY_DTYPES = (*FLOATS, FP8)
 
@@ -20,7 +22,7 @@ class LayerArguments:
         self._validate = validate
         self._device = backend.device
         self._heads, self._dim, self._page_keys = config.num_heads, config.head_dim, config.page_keys
-        self._key_dtype = key_dtype(config)
+        self._key_dtype, self._unscaled = key_dtype(config), not has_scales(config)
 
     def keys(self, plan: Plan, k: torch.Tensor, cache: Cache) -> tuple[int, int]:
         """The rows of `k`, and how many of them the plan describes."""
@@ -57,8 +59,20 @@ class LayerArguments:
             raise ValueError(f"{name} must have at least the plan's {plan.min_tokens} rows, got {tokens}")
         return min(tokens, plan.padded_tokens)
 
-    def highest(self, plan: Plan) -> HighestUsed:
-        return validation.read_highest(self._backend.config, plan) if self._validate else plan.highest
+    def indices(self, plan: Plan, indices: torch.Tensor, width: int | str, may_have_groups: bool) -> int:
+        """How many of their rows the plan describes."""
+        grouped = may_have_groups and isinstance(indices, torch.Tensor) and indices.ndim == 3
+        shape = ("tokens", self._backend.config.head_groups or 0, width) if grouped else ("tokens", width)
+        checks.tensor("indices", indices, shape, (torch.int32,), self._device)
+        rows = self.planned_rows(plan, "indices", indices.shape[0])
+        if self._validate:
+            validation.check_indices(self._backend.config, plan, first_rows(rows, indices))
+        return rows
+
+    def block_stride(self, plan: Plan, block_stride: int | None) -> int:
+        page_keys = self._page_keys
+        widest = (checks.INT32_MAX - page_keys + 1) // max(self._highest(plan).block, 1)  # slots are int32
+        return page_keys if block_stride is None else checks.integer("block_stride", block_stride, page_keys, widest)
 
     def result(self, out: torch.Tensor | None, rows: int, columns: int) -> torch.Tensor:
         """The top left corner of `out`, or a new tensor."""
@@ -92,6 +106,9 @@ class LayerArguments:
             reach += stride * (size - 1)
         return out
 
+    def _highest(self, plan: Plan) -> HighestUsed:
+        return validation.read_highest(self._backend.config, plan) if self._validate else plan.highest
+
     def _cache(self, plan: Plan, cache: Cache) -> None:
         if not isinstance(cache, Cache):
             raise TypeError(f"cache must come from new_cache or wrap_cache, got {type(cache).__name__}")
@@ -100,8 +117,12 @@ class LayerArguments:
         fits = page_keys == self._page_keys and dim == self._dim
         if not fits or keys.dtype != self._key_dtype or keys.device != self._device:
             checks.tensor("cache.keys", keys, ("blocks", self._page_keys, self._dim), (self._key_dtype,), self._device)
+        if (cache.scales is None) != self._unscaled:
+            wanted, got = ("no scales", "some") if self._unscaled else ("scales", "none")
+            scale_format = self._backend.config.scale_format
+            raise ValueError(f"cache must have {wanted} for scale_format={scale_format!r}, got one with {got}")
         self._backend.adopt(cache)
-        block, slot = self.highest(plan)
+        block, slot = self._highest(plan)
         if block >= cache.num_blocks:
             raise ValueError(f"block_table must name blocks below the cache's {cache.num_blocks}, got {block}")
         if slot >= blocks * page_keys:

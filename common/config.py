@@ -88,9 +88,12 @@ class IndexerConfig:
     def from_model(cls, model: Model, **overrides: Any) -> "IndexerConfig":
         """The config for a preset, a model folder, a config.json, its parsed contents or a Hugging Face id."""
         variants = model_fields(model)
-        if len(variants) > 1 and "compress_ratio" not in overrides:
-            ratios = [fields["compress_ratio"] for fields in variants]
-            raise ValueError(f"the model mixes compression ratios {ratios}: pass compress_ratio, for one config each")
+        ratios = [fields.get("compress_ratio") for fields in variants]
+        if len(ratios) > 1 and overrides.get("compress_ratio") not in ratios:
+            raise ValueError(
+                f"the model mixes compression ratios {ratios}: pass compress_ratio as one of them, "
+                f"got {overrides.get('compress_ratio')!r}"
+            )
         return cls(**{**variants[0], **overrides})
 
     @property

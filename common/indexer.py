@@ -1,13 +1,13 @@
 """The public API: checks arguments, then hands them to planning or the back end."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from dsa_indexer import assembly, checks, dispatch, outputs, validation
+from dsa_indexer import assembly, checks, dispatch, validation
 from dsa_indexer import cache as caches
 from dsa_indexer.arguments import LayerArguments
 from dsa_indexer.backend import Backend, Scratch, WarmupStep
@@ -15,11 +15,15 @@ from dsa_indexer.cache import Cache
 from dsa_indexer.checks import HostIntegers
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.device_planning import plan_from_block_list, plan_from_lengths
+from dsa_indexer.formatting import Formatter
 from dsa_indexer.host_planning import checked_step, plan_from_host
+from dsa_indexer.modes import inference
 from dsa_indexer.plan import Plan, refresh
+from dsa_indexer.rows import first_rows
 from dsa_indexer.sharding.base import HostArguments
 from dsa_indexer.sharding.options import ShardOptions
-from dsa_indexer.sharding.ranks import GroupRanks, Ranks, brief, require_agreement
+from dsa_indexer.sharding.prefill_layout import checked_flags
+from dsa_indexer.sharding.ranks import GroupRanks, Ranks, brief, in_agreement
 
 
 class Indexer:
@@ -55,7 +59,6 @@ class Indexer:
     ) -> None:
         if not isinstance(config, IndexerConfig):
             raise TypeError(f"config must be an IndexerConfig, got {type(config).__name__}")
-        checks.choice("validate", validate, (True, False))
         self.config = config
         chosen, why_device = dispatch.choose_device(device)
         self.device: torch.device = chosen
@@ -71,15 +74,14 @@ class Indexer:
             reasons.append(reason)
             return created
 
-        self._portable = dispatch.portable_for(self.device)
+        portable = dispatch.portable_for(self.device)
         self._ranks: Ranks | None = group if group is None or isinstance(group, Ranks) else GroupRanks(group)
         options = ShardOptions(shard, interleave, min_saved_pairs)
-        if self._ranks is None:
-            assembled = assembly.assemble(config, make, self._portable, None, options)
-        else:
-            assembled = assembly.assemble_on_every_rank(
-                config, make, self._portable, self._ranks, options, validate, self.device
-            )
+        with in_agreement(self._ranks, self.device, "Indexer()") as facts:
+            facts.update(dataclasses.asdict(config), **options._asdict(), validate=validate)
+            checks.choice("validate", validate, (True, False))
+            assembled = assembly.assemble(config, make, portable, self._ranks, options)
+            facts.update(backend=assembled.backend.name, fp8_max=assembled.backend.fp8_max)
         self._backend: Backend = assembled.backend
         self._sharded = assembled.sharded
         self.shard = shard
@@ -90,6 +92,7 @@ class Indexer:
         self._validate = validate
         self._identity = f"{self!r} ({self._backend.detail})"
         self._arguments = LayerArguments(self._backend, self._identity, validate)
+        self._formatter = Formatter(self._backend, portable, self._arguments)
 
     def __repr__(self) -> str:
         shard = f", shard='{self.shard}' as {self._backend.key_shard}" if self._backend.key_shard.ranks > 1 else ""
@@ -123,18 +126,13 @@ class Indexer:
     ) -> Plan:
         """Plans a step from the host's lengths, one per request. `seq_lens` includes this step's tokens."""
         arguments = HostArguments(query_lens, seq_lens, block_table, num_tokens, slot_mapping)
-        flags = None if prefilling is None else self._checked_flags(prefilling, query_lens, seq_lens)
-        if self._validate and self._ranks is not None:
+        if not self._validate or self._ranks is None:
+            return self._plan(arguments, prefilling)
+        with in_agreement(self._ranks, self.device, "plan()") as facts:
+            plan = self._plan(arguments, prefilling)
             step = checked_step(self.config, query_lens, seq_lens)
-            lengths = {"query_lens": step.query_lens, "seq_lens": step.seq_lens, "prefilling": flags}
-            self._require_agreement({**{name: brief(each) for name, each in lengths.items()}, "num_tokens": num_tokens})
-        with _inference():
-            if self._sharded is None:
-                plan = plan_from_host(self._backend, self._identity, *arguments)
-            else:
-                plan = self._sharded.plan_host(self._identity, arguments, flags)
-        if self._validate and isinstance(slot_mapping, torch.Tensor):
-            validation.check_slot_mapping(slot_mapping, plan.min_tokens)
+            facts.update(query_lens=brief(step.query_lens), seq_lens=brief(step.seq_lens), prefilling=brief(prefilling))
+            facts.update(num_tokens=None if num_tokens is None else int(num_tokens))
         return plan
 
     def plan_from_device(
@@ -150,7 +148,7 @@ class Indexer:
     ) -> Plan:
         """Plans a step from device tensors, within static bounds. `out` is refreshed in place and returned."""
         bounds = num_tokens, max_query_len, max_seq_len
-        with _inference():
+        with inference():
             plan = plan_from_lengths(
                 self._backend, self._identity, query_start_loc, seq_lens, block_table, *bounds, slot_mapping
             )
@@ -170,7 +168,7 @@ class Indexer:
         slot_mapping: torch.Tensor,
     ) -> Plan:
         """Plans a decode step from vllm-gaudi's flat block list: one token for each slot of `slot_mapping`."""
-        with _inference():
+        with inference():
             plan = plan_from_block_list(
                 self._backend, self._identity, block_list, block_groups, block_usage, slot_mapping
             )
@@ -185,7 +183,7 @@ class Indexer:
         if rows < tokens:
             k = k[:rows]
         if self._holds_own_tokens or (rows and self._backend.needs_inference_mode):  # ranks without tokens gather too
-            with _inference():
+            with inference():
                 self._backend.store(plan, k, cache)
         elif rows:
             self._backend.store(plan, k, cache)
@@ -206,9 +204,9 @@ class Indexer:
         if rows == tokens > 0 and not self._backend.needs_inference_mode:
             self._backend.select(plan, q, weights, cache, out)
             return out
-        with _inference():
+        with inference():
             if rows:
-                self._backend.select(plan, _first(rows, q), _first(rows, weights), cache, _first(rows, out))
+                self._backend.select(plan, first_rows(rows, q), first_rows(rows, weights), cache, first_rows(rows, out))
             if rows < tokens:
                 out[rows:].fill_(-1)
         return out
@@ -219,38 +217,30 @@ class Indexer:
         groups = () if self.config.head_groups is None else (self.config.head_groups,)
         out = torch.full((tokens, *groups, plan.max_keys), -torch.inf, dtype=torch.float32, device=self.device)
         if rows and plan.max_keys:
-            with _inference():
-                self._backend.scores(plan, _first(rows, q), _first(rows, weights), cache, _first(rows, out))
+            with inference():
+                self._backend.scores(plan, first_rows(rows, q), first_rows(rows, weights), cache, first_rows(rows, out))
         return out
 
     def to_slots(
         self, plan: Plan, indices: torch.Tensor, block_stride: int | None = None, out: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Turns positions into slots, `block * block_stride + offset`. -1 stays -1."""
-        rows = self._checked_indices(plan, indices, "topk", self.config.head_groups is not None)
-        stride = self._checked_stride(plan, block_stride)
+        rows = self._arguments.indices(plan, indices, "topk", self.config.head_groups is not None)
+        stride = self._arguments.block_stride(plan, block_stride)
         if indices.ndim == 2:
             out = self._arguments.result(out, *indices.shape)
         else:
             out = self._arguments.grouped_result(out, *indices.shape)
-        with _inference():
+        with inference():
             if rows and indices.shape[-1]:
-                self._backend.to_slots(plan, _first(rows, indices), stride, _first(rows, out))
+                self._backend.to_slots(plan, first_rows(rows, indices), stride, first_rows(rows, out))
             if rows < out.shape[0]:
                 out[rows:].fill_(-1)
         return out
 
     def expand_pools(self, plan: Plan, indices: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         """int32 [tokens, (topk + 1) * ratio - 1]: the selected pools' tokens, then the unfinished pool's, then -1."""
-        config = self._selecting("pools", "expand_pools")
-        self._checked_indices(plan, indices, config.topk, False)
-        width = config.topk * config.compress_ratio + (config.compress_ratio - 1) * config.select_tail
-        out = self._arguments.result(out, indices.shape[0], width)
-        with self._formatting(plan):
-            seen = _seen_tokens(plan, indices.shape[0])
-            pools = torch.where(seen[:, None] > 0, indices, -1)
-            out.copy_(outputs.expand_pools(pools, seen, config.compress_ratio, width))
-        return out
+        return self._formatter.expand_pools(plan, indices, out)
 
     def format_regions(
         self,
@@ -265,21 +255,7 @@ class Indexer:
         `history_only` gives [..., topk] instead: the selected regions, then -1. `num_regions`, the longest request's
         count, takes the place of a larger `topk` in the width.
         """
-        config = self._selecting("regions", "format_regions")
-        self._checked_indices(plan, indices, config.topk, config.head_groups is not None)
-        checks.choice("history_only", history_only, (True, False))
-        checks.choice("dtype", dtype, checks.INTEGERS)
-        width = config.topk
-        if num_regions is not None:
-            width = min(width, checks.integer("num_regions", num_regions, max(min(plan.max_keys, width), 1)))
-        with self._formatting(plan):
-            current = outputs.current_regions(_seen_tokens(plan, indices.shape[0]), config.compress_ratio)
-            current = current.view(-1, *(1,) * (indices.ndim - 1)).expand(*indices.shape[:-1], 1)
-            regions = torch.where(current >= 0, indices[..., :width], -1)
-            if not history_only:
-                padded = outputs.left_padded(regions.flatten(0, -2), current.flatten())
-                regions = padded.view(*indices.shape[:-1], width + 1)
-            return regions.to(dtype)
+        return self._formatter.format_regions(plan, indices, history_only, num_regions, dtype)
 
     def list_pages(
         self, plan: Plan, indices: torch.Tensor | None = None, block_stride: int | None = None
@@ -289,81 +265,24 @@ class Indexer:
         A page is a region's slot. `indices` are one group's, [tokens, topk]. A step with no more regions than `topk`
         needs none, and its list serves every group and layer.
         """
-        config = self._selecting("regions", "list_pages")
-        if indices is None:
-            self._arguments.planned_rows(plan, "indices", checks.INT32_MAX)
-            if plan.max_keys > config.topk:
-                raise ValueError(
-                    f"indices must be given for a step with more than topk ({config.topk}) regions, "
-                    f"got None for one with up to {plan.max_keys}"
-                )
-        rows = plan.padded_tokens if indices is None else self._checked_indices(plan, indices, config.topk, False)
-        stride = self._checked_stride(plan, block_stride)
-        pages = torch.empty((rows, config.topk + 1), dtype=torch.int32, device=self.device)
-        if not rows:
-            return pages.new_zeros(1), pages.view(0)
-        with self._formatting(plan):
-            current = outputs.current_regions(_seen_tokens(plan, rows), config.compress_ratio)
-            if indices is None:
-                regions = outputs.all_regions(current, config.topk + 1)
+        return self._formatter.list_pages(plan, indices, block_stride)
+
+    def _plan(self, arguments: HostArguments, prefilling: Sequence[bool] | np.ndarray | None) -> Plan:
+        flags = None
+        if prefilling is not None:
+            if not self._holds_own_tokens:
+                raise ValueError(f"prefilling applies to shard='prefill' or 'prefill+keys', got shard={self.shard!r}")
+            flags = checked_flags(prefilling, checked_step(self.config, arguments.query_lens, arguments.seq_lens))
+        with inference():
+            if self._sharded is None:
+                plan = plan_from_host(self._backend, self._identity, *arguments)
             else:
-                regions = outputs.right_padded(torch.where(current[:, None] >= 0, _first(rows, indices), -1), current)
-            self._backend.to_slots(plan, regions, stride, pages)
-            return outputs.compact(regions, pages)
-
-    def _selecting(self, unit: str, method: str) -> IndexerConfig:
-        if self.config.selects != unit:
-            raise ValueError(f"{method} needs a config with selects={unit!r}, got selects={self.config.selects!r}")
-        return self.config
-
-    @contextmanager
-    def _formatting(self, plan: Plan) -> Iterator[None]:
-        with _inference():
-            self._portable.end_graph(plan)
-            yield
-            self._portable.end_graph(plan)
-
-    def _checked_indices(self, plan: Plan, indices: torch.Tensor, width: int | str, may_have_groups: bool) -> int:
-        """How many of their rows the plan describes."""
-        grouped = may_have_groups and isinstance(indices, torch.Tensor) and indices.ndim == 3
-        shape = ("tokens", self.config.head_groups or 0, width) if grouped else ("tokens", width)
-        checks.tensor("indices", indices, shape, (torch.int32,), self.device)
-        rows = self._arguments.planned_rows(plan, "indices", indices.shape[0])
-        if self._validate:
-            validation.check_indices(self.config, plan, _first(rows, indices))
-        return rows
-
-    def _checked_stride(self, plan: Plan, block_stride: int | None) -> int:
-        page_keys = self.config.page_keys
-        widest = (checks.INT32_MAX - page_keys + 1) // max(self._arguments.highest(plan).block, 1)  # slots are int32
-        return page_keys if block_stride is None else checks.integer("block_stride", block_stride, page_keys, widest)
-
-    def _checked_flags(self, prefilling: Any, query_lens: HostIntegers, seq_lens: HostIntegers) -> np.ndarray:
-        if not self._holds_own_tokens:
-            raise ValueError(f"prefilling applies to shard='prefill' or 'prefill+keys', got shard={self.shard!r}")
-        flags, requests = np.asarray(prefilling), len(checked_step(self.config, query_lens, seq_lens).seq_lens)
-        if flags.shape != (requests,) or (requests and flags.dtype != bool):
-            raise ValueError(f"prefilling must hold a bool for each of the {requests} requests, got {prefilling!r}")
-        return flags.astype(bool)
+                plan = self._sharded.plan_host(self._identity, arguments, flags)
+        if self._validate and isinstance(arguments.slot_mapping, torch.Tensor):
+            tokens = int(np.sum(np.asarray(arguments.query_lens)))  # the whole step's, of which a rank may hold fewer
+            validation.check_slot_mapping(arguments.slot_mapping, tokens)
+        return plan
 
     def _rehearse(self, plan: Plan, step: WarmupStep) -> Plan:
-        with _inference():
+        with inference():
             return self._backend.warmup_plan(plan, step)
-
-    def _require_agreement(self, facts: dict[str, Any]) -> None:
-        if self._ranks is not None:
-            require_agreement(self._ranks, self.device, facts)
-
-
-def _seen_tokens(plan: Plan, rows: int) -> torch.Tensor:
-    assert plan.seen_tokens is not None
-    return torch.nn.functional.pad(plan.seen_tokens, (0, rows - plan.padded_tokens))
-
-
-def _first(rows: int, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.shape[0] == rows else tensor[:rows]
-
-
-def _inference() -> AbstractContextManager[Any]:
-    """One autograd mode for every call, since compiled programs are keyed by it. A caller's trace keeps its own."""
-    return torch.no_grad() if torch.compiler.is_compiling() else torch.inference_mode()

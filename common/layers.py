@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from dsa_indexer import checks
-from dsa_indexer.models import Model, integers, read_config, v4_ratio
+from dsa_indexer.models import PRESETS, REGION_DEFAULTS, Model, integers, model_fields, read_config, v4_ratio
 
 MAX_LAYERS = 1 << 16
+FAMILIES = (*(preset["model_type"] for preset in PRESETS.values()), "glm5_next_text")
 UNINDEXED_LAYER_TYPES = ("linear_attention", "sliding_attention")
 
 
@@ -23,6 +24,9 @@ class SparseLayer(NamedTuple):
 def sparse_layers(model: Model) -> dict[int, SparseLayer]:
     """By layer number, for a model folder, a config.json, its parsed contents or a Hugging Face id."""
     config, source = read_config(model)
+    family = config.get("model_type")
+    if family is not None and (family not in FAMILIES or config.get("sparse_config") is not None):
+        model_fields(model)  # refuses a model without an indexer
     count = checks.integer(f"num_hidden_layers of {source}", config.get("num_hidden_layers"), 1, MAX_LAYERS)
     ratios = _ratios(config, count, source)
     selecting = integers(config, "index_source_layer_ids", source) or _unshared(config, count, source)
@@ -41,6 +45,8 @@ def sparse_layers(model: Model) -> dict[int, SparseLayer]:
 def _ratios(config: Mapping[str, Any], count: int, source: str) -> dict[int, int]:
     """Of the layers that attend sparsely."""
     family, given = config.get("model_type"), integers(config, "compress_ratios", source)[:count]
+    if given and (len(given) < count or min(given) < 0):
+        raise ValueError(f"compress_ratios of {source} must be 0 or more for each of {count} layers, got {given}")
     types = config.get("layer_types")
     if types is not None and (not isinstance(types, list) or len(types) < count):
         raise ValueError(f"layer_types of {source} must list at least {count} layers, got {types!r}")
@@ -53,8 +59,9 @@ def _ratios(config: Mapping[str, Any], count: int, source: str) -> dict[int, int
         return dict.fromkeys(range(3, count, 2), ratio)  # transformers' default
     if given:
         return {layer: ratio for layer, ratio in enumerate(given) if ratio}
-    regions = config.get("sparse_config")
-    ratio = regions.get("region_block_size") or 8 if isinstance(regions, Mapping) else config.get("index_kpool") or 1
+    regions, ratio = config.get("sparse_config"), config.get("index_kpool") or 1
+    if isinstance(regions, Mapping):
+        ratio = regions.get("region_block_size") or REGION_DEFAULTS["region_block_size"]
     if types is None and family in ("glm5_next", "glm5_next_text"):
         return dict.fromkeys(range(3, count, 4), ratio)  # transformers' default
     return {layer: ratio for layer in range(count) if types is None or types[layer] not in UNINDEXED_LAYER_TYPES}
@@ -73,6 +80,7 @@ def _unshared(config: Mapping[str, Any], count: int, source: str) -> list[int]:
         if not isinstance(pattern, (str, list)) or any(each not in ("F", "S", "full", "shared") for each in pattern):
             raise ValueError(f"index_topk_pattern of {source} must have an F or S for each layer, got {pattern!r}")
         return [layer for layer in range(count) if layer >= len(pattern) or pattern[layer] in ("F", "full")]
-    every = checks.integer(f"index_topk_freq of {source}", config.get("index_topk_freq", 1), 1)
-    offset = checks.integer(f"index_skip_topk_offset of {source}", config.get("index_skip_topk_offset", 2), 0)
+    given = {key: value for key, value in config.items() if value is not None}
+    every = checks.integer(f"index_topk_freq of {source}", given.get("index_topk_freq", 1), 1)
+    offset = checks.integer(f"index_skip_topk_offset of {source}", given.get("index_skip_topk_offset", 2), 0)
     return [layer for layer in range(count) if max(layer - offset + 1, 0) % every == 0]

@@ -13,6 +13,10 @@ def take(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     return values.reshape(-1).index_select(0, index.reshape(-1)).view(index.shape)
 
 
+def first_rows(rows: int, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.shape[0] == rows else tensor[:rows]
+
+
 def iota(length: int, like: torch.Tensor) -> torch.Tensor:
     return torch.arange(length, dtype=torch.int32, device=like.device)
 

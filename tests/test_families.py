@@ -115,6 +115,9 @@ def test_a_step_within_topk_is_not_scored_and_lists_its_pages_directly():
     assert indexer._backend.scored_pairs(plan) == 0
     for direct, selected in zip(indexer.list_pages(plan), indexer.list_pages(plan, indices[:, 3]), strict=True):
         assert torch.equal(direct, selected)
+    taller = torch.nn.functional.pad(indices[:, 0], (0, 0, 0, 2))  # as a server's buffer is
+    assert indexer.list_pages(plan, taller)[0].tolist() == [0, 5, 10, 11, 13, 13, 13, 13]
+    assert indexer.list_pages(indexer.plan([], [], scene.table, 0), taller)[0].tolist() == [0] * 8
     narrow = indexer.format_regions(plan, indices, num_regions=5, dtype=torch.int32)[:, 0]
     assert narrow.tolist() == [[-1, 0, 1, 2, 3, 4]] * 2 + [[-1] * 5 + [0], [-1] * 4 + [0, 1], [-1] * 6]
     with pytest.raises(ValueError, match=r"indices must be given for a step with more than topk \(6\) regions"):
@@ -151,7 +154,12 @@ def test_refusals_name_what_they_refuse():
         v4.wrap_cache(torch.zeros((1, 64, 68), dtype=torch.uint8))
     with pytest.raises(ValueError, match="scales must be None for unscaled keys"):
         step5.wrap_cache(torch.zeros((1, 16, 256), dtype=torch.uint8), torch.ones(1, 16))
-    scene = Scene(step5, [9])
+    with pytest.raises(ValueError, match=r"ratios \[1, 2\]: pass compress_ratio as one of them, got 4"):
+        preset("deepseek-v4.1", compress_ratio=4)
+    scene, scaled = Scene(step5, [9]), Scene(preset("step5", scale_format="ue8m0"), [9])
+    for own, other, message in ((scene, scaled, "no scales for scale_format='none'"), (scaled, scene, "scales for")):
+        with pytest.raises(ValueError, match=f"cache must have {message}"):
+            own.indexer.store(own.plan("host", [2]), torch.ones(2, 256), other.cache)
     plan, indices = scene.plan("host", [2]), torch.zeros((2, 4, 2), dtype=torch.int32)
     with pytest.raises(ValueError, match="expand_pools needs a config with selects='pools', got selects='regions'"):
         step5.expand_pools(plan, indices)
@@ -175,6 +183,14 @@ def test_layers_of_each_family():
     assert sparse_layers(v4) == {1: (4, 1, 1), 3: (4, 3, 3)}
     step5 = {"sparse_config": {}, "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
     assert sparse_layers(step5) == {1: (8, 1, 1)}
+    nulls = {
+        "model_type": "new",
+        **V32,
+        "num_hidden_layers": 1,
+        "index_topk_freq": None,
+        "index_skip_topk_offset": None,
+    }
+    assert sparse_layers(nulls) == {0: (1, 0, 0)}
 
 
 @pytest.mark.parametrize(
@@ -185,6 +201,10 @@ def test_layers_of_each_family():
         ({"index_topk_pattern": "FXF"}, "must have an F or S for each layer"),
         ({"index_topk_pattern": "SFF"}, "layer 0 of the model shares indices, but no earlier layer has any"),
         ({"index_topk_freq": 0}, "index_topk_freq of the model must be between 1"),
+        ({"compress_ratios": [1, 2]}, "compress_ratios of the model must be 0 or more for each of 3 layers"),
+        ({"compress_ratios": [1, -2, 1]}, "compress_ratios of the model must be 0 or more"),
+        ({"model_type": "llama"}, "model_type 'llama'. has no indexer"),
+        ({"model_type": "step5", "sparse_config": {"enabled": False}}, "its sparse_config is not enabled"),
     ],
 )
 def test_bad_layer_keys(keys, message):

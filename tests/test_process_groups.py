@@ -35,6 +35,8 @@ def disagreements(rank, group):
         "shard": lambda: sharded(config, CPU, group, "heads" if odd else "keys"),
         "failure": lambda: sharded(config, CPU, group, "keys", emulate_fp8=odd),
         "buckets": lambda: warm_up(checked, checked.new_cache(1), [3 + odd]),
+        "bad buckets": lambda: warm_up(checked, checked.new_cache(1), [0 if odd else 3]),
+        "bad table": lambda: checked.plan([2], [9], table - int(odd)),
         "step": lambda: checked.plan([2], [9 + odd], table),
     }
     return {name: error_of(action) for name, action in actions.items()}
@@ -82,4 +84,6 @@ def test_every_mode_equals_one_card_and_disagreeing_ranks_all_get_an_error(by_ra
         assert own["shard"] == "shard must be the same on every rank, got 'keys' on rank 0 and 'heads' on rank 2"
         assert "'success' on rank 0 and \"emulate_fp8 applies to the cuda back end alone" in own["failure"]
         assert own["buckets"] == "buckets must be the same on every rank, got [3] on rank 0 and [4] on rank 2"
+        assert "'success' on rank 0 and 'buckets[0] must be between 1" in own["bad buckets"]
+        assert "'success' on rank 0 and 'block_table[0][0] must be between 0" in own["bad table"]
         assert own["step"] == "seq_lens must be the same on every rank, got [9] on rank 0 and [10] on rank 2"

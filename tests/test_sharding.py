@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from multi_card import SHARDS, STEPS, assert_equal_one_card, on_threads, serve, sharded, small_config
 
 from dsa_indexer import Indexer, IndexerConfig
+from dsa_indexer.hpu.numerics import Numerics
+from dsa_indexer.reference import top_positions
 from dsa_indexer.scripts import rank_share
 from dsa_indexer.scripts.measure import peak_scratch
 from dsa_indexer.scripts.rank_share import LoneRank
@@ -76,6 +78,29 @@ def test_the_merge_keeps_the_rules_for_nan_and_infinity(shard):
     check(small_config(topk=12), {**CPU, "backend": "reference"}, shard, 3, steps=STEPS[:3], spoil=spoil)
 
 
+@pytest.mark.parametrize("kind", ["host", "device"])
+@pytest.mark.parametrize("shard", SHARDS)
+def test_every_row_is_the_top_k_of_scores_though_each_tile_shape_rounds_its_own_way(shard, kind, monkeypatch):
+    def rounded(numerics, *operands):
+        scores = exact(numerics, *operands)
+        noise = torch.rand(scores.shape, generator=torch.Generator().manual_seed(hash(scores.shape) % 2**31))
+        return scores * (1 + noise * 2**-20)
+
+    def spoil(k, q, weights):
+        k[::2] = k[0].clone()  # ties, for the rounding to break
+        k[5::11] = torch.nan
+
+    exact, config, serving = Numerics.score, small_config(), {"steps": STEPS[:3], "kind": kind, "spoil": spoil}
+    expected = serve(Indexer(config, **CPU), **serving)
+    monkeypatch.setattr(Numerics, "score", rounded)
+    for own in on_threads(2, lambda group: serve(sharded(config, CPU, group, shard), **serving)):
+        for (held, indices, scores, _), (_, _, true_scores, _) in zip(own, expected, strict=True):
+            torch.testing.assert_close(scores, true_scores[held], rtol=2**-18, atol=1e-30, equal_nan=True)
+            for row, row_scores in zip(indices, scores, strict=True):
+                best = top_positions(row_scores[row_scores != -torch.inf], config.topk)
+                assert row[row >= 0].tolist() == best.tolist()
+
+
 @settings(max_examples=20)
 @given(
     shard=st.sampled_from(SHARDS),
@@ -104,16 +129,15 @@ def pairs_by_rank(shard, where, query_lens, seq_lens, size=8):
 
 
 @pytest.mark.parametrize(
-    ("query_lens", "seq_lens", "padded_limit"),
+    ("query_lens", "seq_lens"),
     [
-        ([8192], [8192], 1.25),  # spans of 1,024 keys are coarse beside a prompt's first rows
-        ([8192], [16384], 1.1),
-        ([8192], [131072], 1.1),
-        ([6000, 2000, *[1] * 20], [9000, 120000, *[70000] * 20], 1.1),
+        *(([8192], [length]) for length in (8192, 9000, 10240, 16384, 131072)),
+        ([7000], [7000]),
+        ([6000, 2000, *[1] * 20], [9000, 120000, *[70000] * 20]),
     ],
 )
-def test_the_busiest_of_eight_ranks_is_near_its_fair_share(query_lens, seq_lens, padded_limit):
-    for backend, limit in (("reference", 1.02), ("hpu", padded_limit)):  # visible pairs, then whole tiles
+def test_the_busiest_of_eight_ranks_is_near_its_fair_share(query_lens, seq_lens):
+    for backend, limit in (("reference", 1.02), ("hpu", 1.1)):  # visible pairs, then whole tiles
         whole, ranks = pairs_by_rank("rows", {**CPU, "backend": backend}, query_lens, seq_lens)
         print(f"{backend}: the busiest rank has {max(ranks) * 8 / whole:.3f} of its share")
         assert 0.99 <= max(ranks) * 8 / whole <= limit

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from dsa_indexer import Cache, Indexer
 from dsa_indexer.backend import WarmupStep
 from dsa_indexer.checks import FLOATS, FP8
-from dsa_indexer.sharding.ranks import brief
+from dsa_indexer.sharding.ranks import brief, in_agreement
 from dsa_indexer.warmup.totals import ServerBuckets, totals_to_warm
 
 
@@ -26,9 +26,10 @@ def warm_up(indexer: Indexer, cache: Cache, buckets: ServerBuckets = None, *, pr
     """
     if not isinstance(indexer, Indexer):
         raise TypeError(f"indexer must be an Indexer, got {type(indexer).__name__}")
-    totals = totals_to_warm(indexer.config, buckets)
-    indexer._require_agreement({"buckets": brief(totals)})
-    steps, graphs = indexer._backend.warmup_steps(totals), indexer._backend.warmup_graphs(totals)
+    with in_agreement(indexer._ranks, indexer.device, "warm_up()") as facts:
+        totals = totals_to_warm(indexer.config, buckets)
+        steps, graphs = indexer._backend.warmup_steps(totals), indexer._backend.warmup_graphs(totals)
+        facts.update({"buckets": brief(totals), "the number of warmup steps": len(steps)})
     if progress and graphs:
         print(f"dsa-indexer: warming {graphs} graphs on {indexer.device}", file=sys.stderr, flush=True)
     for step in tqdm(steps, desc="Warming up", unit="step", leave=False, disable=None if progress else True):

@@ -56,15 +56,19 @@ class KeySharded(Sharded):
             self.portable.end_graph(plan)
             return
         self.inner.select(plan, q, weights, cache, out)
-        # Rounds follow the plan, not the tensors, so that every rank's collectives have the same shapes.
-        for first in range(0, 0 if plan.exchange == LOCAL_ONLY else plan.padded_tokens, self._room):
-            self._merge(plan, slice(first, min(first + self._room, plan.padded_tokens)), q, weights, cache, out)
+        for rows in () if plan.exchange == LOCAL_ONLY else self._rounds(plan):
+            self._merge(plan, rows, q, weights, cache, out)
             self.portable.end_graph(plan)
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
         rows, width = out.shape[0], self._keys.most(out.shape[1])
         local = torch.full((plan.padded_tokens, width), -torch.inf, dtype=out.dtype, device=self.device)
         self.inner.scores(plan, q, weights, cache, local[:rows])
+        if self.name == "hpu" and plan.max_keys > self.config.topk:  # elsewhere a second scoring gives the same bits
+            best = torch.empty((rows, self.config.topk), dtype=torch.int32, device=self.device)
+            self.inner.select(plan, q, weights, cache, best)
+            for some in self._rounds(plan):
+                local[some] = merge.as_ranked(local[some], *self._candidates(plan, some, q, weights, cache, best))
         by_rank = self.ranks.gather(local).unflatten(0, (self.ranks.size, -1)).transpose(0, 1).flatten(1)
         position = iota(out.shape[1], out)
         out.copy_(by_rank[:rows].index_select(1, self._keys.owner(position) * width + self._keys.to_local(position)))
@@ -96,13 +100,25 @@ class KeySharded(Sharded):
         assert plan.seen_tokens is not None
         return visible_keys(self.config, KeyShard(), plan.seen_tokens[rows])
 
+    def _rounds(self, plan: Plan) -> list[slice]:
+        """They follow the plan, not the tensors, so that every rank's collectives have the same shapes."""
+        rows = plan.padded_tokens
+        return [slice(first, min(first + self._room, rows)) for first in range(0, rows, self._room)]
+
+    def _candidates(
+        self, plan: Plan, rows: slice, q: torch.Tensor, weights: torch.Tensor, cache: Cache, best: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """These rows of the rank's own selection, and their scores."""
+        source = (iota(rows.stop - rows.start, best) + rows.start).clamp(max=best.shape[0] - 1)
+        local = torch.where(plan.request_ids[rows, None] >= 0, best.index_select(0, source), -1)
+        q, weights = q.index_select(0, source), weights.index_select(0, source)
+        return local, self._rescore(plan, rows, local, q, weights, cache)
+
     def _merge(
         self, plan: Plan, rows: slice, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor
     ) -> None:
         """Replaces these rows' local positions in `out` by the best of all ranks."""
-        source = (iota(rows.stop - rows.start, out) + rows.start).clamp(max=out.shape[0] - 1)
-        local = torch.where(plan.request_ids[rows, None] >= 0, out.index_select(0, source), -1)
-        scores = self._rescore(plan, rows, local, q.index_select(0, source), weights.index_select(0, source), cache)
+        local, scores = self._candidates(plan, rows, q, weights, cache, out)
         positions = torch.where(local >= 0, self._keys.to_global(local.clamp(min=0)), -1)
         own = merge.candidates(scores, positions, self._visible_in_all(plan, rows) <= self.config.topk)
         target = out[rows]

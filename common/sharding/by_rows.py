@@ -20,6 +20,7 @@ from dsa_indexer.sharding.portions import Destination, Piece, Portion, Portions,
 
 EXCHANGE_SHARE = 3 / 8
 DECODE_COST = 2  # a decoding row shares its keys with no other, so fetching them dominates
+COST_GRANULE = 512  # keys; it divides the hpu back end's spans
 
 
 class Rounds(NamedTuple):
@@ -34,12 +35,13 @@ class RowSharded(Sharded):
         self._min_saved_pairs = min_saved_pairs
         row_bytes = query_bytes(config) + 4 * config.topk * (1 + 2 * self.ranks.size)
         self._portions = Portions(self.inner, config, self.portable, EXCHANGE_SHARE, row_bytes)
+        self._costs: dict[int, int] = {}  # of a row, by the keys it sees
 
     def plan_host(self, owner: str, arguments: HostArguments, prefilling: np.ndarray | None) -> Plan:
         plan = super().plan_host(owner, arguments, prefilling)
         if plan.max_keys <= self.config.topk or DECODE_COST * plan.min_tokens * plan.max_keys < self._min_saved_pairs:
             return plan
-        rounds = self._divide(checked_step(self.config, arguments.query_lens, arguments.seq_lens))
+        rounds = self._divide(plan, checked_step(self.config, arguments.query_lens, arguments.seq_lens))
         if not rounds:
             return plan
         portions, destinations = [], []
@@ -76,15 +78,21 @@ class RowSharded(Sharded):
         return replace(plan, parts=tuple(parts))
 
     def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
-        if plan.parts:
-            first = 0
-            for part in plan.parts:
-                self._select_in_turns(part, first, q, weights, cache, out)
-                first += part.padded_tokens * self.ranks.size
-        elif plan.exchange is None:
+        if not plan.parts and plan.exchange is None:
             self.inner.select(plan, q, weights, cache, out)
-        else:
-            self._select_rounds(plan, q, weights, cache, out)
+            return
+        if plan.exchange is not None:
+            self.portable.end_graph(plan)
+            if plan.exchange.lists_keys:
+                list_keys(plan.visible, out)
+                self.portable.end_graph(plan)
+        self._run(plan, q, weights, cache, out)
+
+    def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
+        """Divided as `select` is, since other tiles may round differently."""
+        if not plan.parts and (plan.exchange is None or plan.exchange.lists_keys):
+            self.inner.scores(plan, q, weights, cache, out)
+        self._run(plan, q, weights, cache, out)
 
     def scored_pairs(self, plan: Plan) -> int:
         own = plan.parts or ([portion.plan for portion in plan.exchange.portions] if plan.exchange else [plan])
@@ -101,20 +109,19 @@ class RowSharded(Sharded):
         destination = self._portions.destination(plan, [[]] * self.ranks.size, step.variant.height)
         return replace(plan, exchange=Rounds((portion,), (destination,), True))
 
-    def _select_rounds(
-        self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor
-    ) -> None:
-        portions, destinations, lists_keys = plan.exchange
-        self.portable.end_graph(plan)
-        if lists_keys:
-            list_keys(plan.visible, out)
-            self.portable.end_graph(plan)
+    def _run(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
+        """Gives `out` the divided rows' indices or scores, whichever it holds."""
+        first = 0
+        for part in plan.parts:
+            self._run_in_turns(part, first, q, weights, cache, out)
+            first += part.padded_tokens * self.ranks.size
+        portions, destinations, _ = plan.exchange or ((), (), False)
         for portion, destination in zip(portions, destinations, strict=True):
             result = self.ranks.gather(self._portions.run(self.inner, portion, q, weights, cache, out))
             self._portions.deliver(plan, destination, result, out)
             del result  # before the next round's is made
 
-    def _select_in_turns(
+    def _run_in_turns(
         self, part: Plan, first: int, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor
     ) -> None:
         height = part.padded_tokens
@@ -126,7 +133,15 @@ class RowSharded(Sharded):
     def _turns(self, first: int, count: int, like: torch.Tensor) -> torch.Tensor:
         return iota(count, like) * self.ranks.size + (first + self.ranks.rank)
 
-    def _divide(self, step: HostStep) -> list[list[list[Piece]]]:
+    def _padded_costs(self, plan: Plan, visible: np.ndarray) -> np.ndarray:
+        """What the back end computes for each row, going by its schedule for a step of that row alone."""
+        lengths, which = np.unique(-(-visible // COST_GRANULE) * COST_GRANULE, return_inverse=True)
+        for keys in set(lengths.tolist()) - self._costs.keys():
+            alone = HostStep(*np.array([[0], [1], [keys * self.config.compress_ratio]]))
+            self._costs[keys] = self.inner.scored_pairs(replace(plan, schedule=self.inner.schedule_host(alone)))
+        return np.array([self._costs[keys] for keys in lengths.tolist()])[which]
+
+    def _divide(self, plan: Plan, step: HostStep) -> list[list[list[Piece]]]:
         """Each round's pieces for each rank, of equal work; or none, if that saves too little."""
         config, size = self.config, self.ranks.size
         requests = np.repeat(np.arange(len(step.query_lens)), step.query_lens)
@@ -134,11 +149,12 @@ class RowSharded(Sharded):
         visible = competing_tokens(config, seen) // config.compress_ratio
         rows = np.flatnonzero(visible > config.topk)
         decoding = step.query_lens <= decode_tokens(config)
-        work = visible[rows] * np.where(decoding[requests[rows]], DECODE_COST, 1)
-        total = int(work.sum())
-        if not total or total - max(total // size, work.max()) < max(self._min_saved_pairs, 1):
+        factors = np.where(decoding[requests[rows]], DECODE_COST, 1)
+        pairs = visible[rows] * factors
+        if not len(rows) or pairs.sum() - max(pairs.sum() // size, pairs.max()) < max(self._min_saved_pairs, 1):
             return []
-        midpoints = work.cumsum() - work / 2
+        work = self._padded_costs(plan, visible[rows]) * factors if self._portions.pads else pairs
+        total, midpoints = int(work.sum()), work.cumsum() - work / 2
 
         def pieces(some: np.ndarray) -> list[Piece]:
             owners, firsts, counts = np.unique(requests[some], return_index=True, return_counts=True)

@@ -7,6 +7,7 @@ supplies values, so its order among ties does not matter.
 import torch
 
 from dsa_indexer.intmath import pow2_ceil
+from dsa_indexer.rows import iota
 
 NO_KEY = -float(1 << 24)
 
@@ -29,6 +30,22 @@ def best_positions(gathered: torch.Tensor) -> torch.Tensor:
     limit = torch.where(tied, keys, NO_KEY).topk(depth, 1).values.gather(1, last_tie.long())
     best = torch.where(above | (tied & (keys >= limit)), keys, NO_KEY).topk(depth, 1).values[:, :k]
     return torch.where(best > NO_KEY, best.neg().int(), -1)
+
+
+def as_ranked(scores: torch.Tensor, chosen: torch.Tensor, merged_scores: torch.Tensor) -> torch.Tensor:
+    """A rank's scores [rows, keys] as the two stages rank them, where the second rounds differently from the first.
+
+    Its candidates, `chosen`, take the scores that are merged. A key that lost to them all stays behind them all.
+    """
+    limits = torch.finfo(scores.dtype)
+    ranked = merged_scores.masked_fill((chosen < 0) | merged_scores.isnan(), torch.inf)
+    worst = ranked.amin(1, keepdim=True)
+    last = torch.where(ranked == worst, chosen, -1).amax(1, keepdim=True)
+    finite = worst.clamp(max=limits.max)
+    just_below = finite - (finite.abs() * limits.eps).clamp(min=limits.tiny)
+    losers = torch.minimum(scores, torch.where(iota(scores.shape[1], chosen)[None, :] > last, worst, just_below))
+    columns = torch.where(chosen < 0, scores.shape[1], chosen).long()  # no key goes to a spare column
+    return torch.nn.functional.pad(losers, (0, 1)).scatter(1, columns, merged_scores)[:, :-1]
 
 
 def merge_bytes(k: int, ranks: int) -> int:

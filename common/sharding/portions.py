@@ -61,7 +61,8 @@ class Portions:
         fit = how_many_fit(backend, config, budget_share, row_bytes, self._least_prefill)
         self.room = min(fit, config.max_num_batched_tokens)
         self._heights: list[int] = []
-        if backend.name == "hpu" and config.pad:
+        self.pads = backend.name == "hpu" and config.pad
+        if self.pads:
             self._heights = sorted({backend.padded_tokens(max(self.room // each, 1)) for each in HEIGHT_DIVISORS})
 
     def rows_of(self, pieces: Iterable[Piece]) -> int:

@@ -1,6 +1,6 @@
 """Which of a step's tokens each rank holds under prefill context parallelism, as in vLLM."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,13 @@ class Layout(NamedTuple):
     pieces: list[list[Piece]]  # for each rank, in the order of its rows
     tokens: list[np.ndarray]  # for each rank, which of the step's tokens each row is
     replicated: np.ndarray  # for each request, whether every rank holds all of it
+
+
+def checked_flags(prefilling: Any, step: HostStep) -> np.ndarray:
+    flags, requests = np.asarray(prefilling), len(step.seq_lens)
+    if flags.shape != (requests,) or (requests and flags.dtype != bool):
+        raise ValueError(f"prefilling must hold a bool for each of the {requests} requests, got {prefilling!r}")
+    return flags.astype(bool)
 
 
 def lay_out(

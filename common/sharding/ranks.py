@@ -3,6 +3,8 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -37,7 +39,7 @@ class GroupRanks(Ranks):
         return gathered
 
 
-def brief(values: np.ndarray | list[int] | None) -> Any:
+def brief(values: Any) -> Any:
     """Equal for equal values, and short enough for a message."""
     listed = None if values is None else np.asarray(values).tolist()
     if listed is None or len(listed) <= 16:
@@ -45,16 +47,33 @@ def brief(values: np.ndarray | list[int] | None) -> Any:
     return f"{len(listed)} values with digest {hashlib.sha256(repr(listed).encode()).hexdigest()[:12]}"
 
 
-def require_agreement(ranks: Ranks, device: torch.device, facts: dict[str, Any]) -> None:
+@contextmanager
+def in_agreement(ranks: Ranks | None, device: torch.device, call: str) -> Iterator[dict[str, Any]]:
+    """Yields facts to fill in. It fails on all ranks or on none, since one left out would leave the others waiting."""
+    facts: dict[str, Any] = {}
+
+    def compare(outcome: str) -> None:
+        if ranks is not None:
+            _require_agreement(ranks, device, {**facts, f"the outcome of {call}": outcome})
+
+    try:
+        yield facts
+    except Exception as error:
+        compare(str(error))
+        raise
+    compare("success")
+
+
+def _require_agreement(ranks: Ranks, device: torch.device, facts: dict[str, Any]) -> None:
     """Raises on every rank if any fact differs. The message has a fixed size, so this cannot itself hang."""
     own = json.dumps({name: ascii(value)[:LONGEST_VALUE] for name, value in facts.items()}).encode()
     message = np.frombuffer(own.ljust(MESSAGE_BYTES), dtype=np.uint8).astype(np.int32)
     received = ranks.gather(torch.from_numpy(message).to(device)).cpu().numpy().astype(np.uint8)
     first, *others = (json.loads(row.tobytes()) for row in received.reshape(ranks.size, -1))
     for rank, theirs in enumerate(others, 1):
-        for name in {**first, **theirs}:
-            if first.get(name) != theirs.get(name):
+        for name in first:
+            if name in theirs and first[name] != theirs[name]:  # a rank that failed has fewer facts
                 raise ValueError(
-                    f"{name} must be the same on every rank, got {first.get(name)} on rank 0 "
-                    f"and {theirs.get(name)} on rank {rank}"
+                    f"{name} must be the same on every rank, got {first[name]} on rank 0 "
+                    f"and {theirs[name]} on rank {rank}"
                 )
