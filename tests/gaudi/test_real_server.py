@@ -70,7 +70,7 @@ def test_bfloat16_stays_near(models):
     served, _ = serve(models / "tiny-deepseek", "eager", "bfloat16")
     error, _ = errors(models / "tiny-deepseek", served, greedy=False)
     print(f"median error {error.median():.1e}")
-    assert error.median() < 0.25
+    assert error.median() < 0.15
 
 
 def test_contiguous_paged_attention_is_refused(models):
