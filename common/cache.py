@@ -80,6 +80,14 @@ def split_views(config: IndexerConfig, tensors: tuple[torch.Tensor, ...]) -> tup
     return keys, pages[:, key_bytes:].view(torch.float32)
 
 
+def write_slots(pages: torch.Tensor, slots: torch.Tensor, values: torch.Tensor) -> None:
+    """Writes into [blocks, keys a block, ...] in place. Flattening strided pages would copy them."""
+    if pages.is_contiguous():
+        pages.flatten(0, 1).index_copy_(0, slots.long(), values)
+    else:
+        pages[slots // pages.shape[1], slots % pages.shape[1]] = values
+
+
 def unit_scales(keys: torch.Tensor) -> torch.Tensor:
     """What back ends get with unscaled keys."""
     return torch.full(keys.shape[:2], 1, dtype=torch.float32, device=keys.device)

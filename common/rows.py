@@ -61,6 +61,16 @@ def keeps_seen_tokens(config: IndexerConfig, shard: KeyShard) -> bool:
     return config.selects != "keys" or shard.ranks > 1
 
 
+def repeat_a_write(slots: torch.Tensor, stored: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """No index means "nowhere", so an unstored token repeats a stored one's write, or rewrites slot 0 as it is.
+
+    Returns each token's slot and the value it takes, of slot 0's followed by the tokens' own.
+    """
+    token = torch.where(stored, iota(slots.shape[0], slots) + 1, 0)
+    source = torch.where(stored, token, token.amax(0, keepdim=True))
+    return take(torch.nn.functional.pad(slots, (1, 0)), source), source
+
+
 def key_slots(
     config: IndexerConfig,
     block_table: torch.Tensor,

@@ -3,11 +3,11 @@
 import torch
 
 from dsa_indexer.backend import Backend
-from dsa_indexer.cache import Cache, unit_scales
+from dsa_indexer.cache import Cache, unit_scales, write_slots
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.plan import Plan
 from dsa_indexer.portable import Portable
-from dsa_indexer.rows import iota, take
+from dsa_indexer.rows import repeat_a_write
 from dsa_indexer.wrapper import Wrapper
 
 
@@ -28,16 +28,9 @@ class UnscaledKeys(Wrapper):
         portable.end_graph(plan)
         pages = portable.movable(cache.keys)
         values = portable.movable(portable.to_fp8(k.float().clamp(-self.fp8_max, self.fp8_max)))
-        # No index means "nowhere", so an unstored token repeats a stored one's write, or rewrites slot 0 as it is.
         slots = plan.slots[: k.shape[0]]
-        token = torch.where((slots >= 0) & (slots < pages.shape[0] * page_keys), iota(k.shape[0], slots) + 1, 0)
-        source = torch.where(token > 0, token, token.amax(0, keepdim=True))
-        slots = take(torch.nn.functional.pad(slots, (1, 0)), source).long()
-        values = torch.cat((pages[0, :1], values)).index_select(0, source)
-        if pages.is_contiguous():
-            pages.flatten(0, 1).index_copy_(0, slots, values)
-        else:
-            pages[slots // page_keys, slots % page_keys] = values
+        slots, source = repeat_a_write(slots, (slots >= 0) & (slots < pages.shape[0] * page_keys))
+        write_slots(pages, slots, torch.cat((pages[0, :1], values)).index_select(0, source))
         portable.end_graph(plan)
 
     def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from dsa_indexer.backend import Backend, Scratch, WarmupStep
-from dsa_indexer.cache import Cache
+from dsa_indexer.cache import Cache, split_views, write_slots
 from dsa_indexer.checks import FP8
 from dsa_indexer.config import IndexerConfig, budget_bytes, max_blocks, max_keys
 from dsa_indexer.host_planning import upload
@@ -18,7 +18,7 @@ from dsa_indexer.hpu.opaque import Opaque
 from dsa_indexer.hpu.programs import Tensors
 from dsa_indexer.hpu.runner import LazyRunner, Runner, choose_runner
 from dsa_indexer.plan import BlockStep, DeviceStep, HostStep, Plan, Schedule
-from dsa_indexer.rows import iota, own_copy, take
+from dsa_indexer.rows import own_copy, repeat_a_write
 
 EAGER_CPU_PRODUCT_BYTES = 8 << 20  # products that stay in a CPU's cache are several times faster
 
@@ -117,9 +117,10 @@ class HpuBackend(Backend):
 
     def adopt(self, cache: Cache) -> None:
         packed = cache.scales is not None and len(cache.tensors) == 1
-        if packed or not all(tensor.is_contiguous() for tensor in cache.tensors):
+        # Either would take operators that leave Gaudi's graphs: a view as another dtype, or tensor indexing.
+        if self._on_gaudi and (packed or not all(tensor.is_contiguous() for tensor in cache.tensors)):
             raise ValueError(
-                "the hpu back end needs keys and scales as separate contiguous tensors, got "
+                "on Gaudi, keys and scales must be separate contiguous tensors, got "
                 + ("vLLM's uint8 layout" if packed else f"strides {[tensor.stride() for tensor in cache.tensors]}")
             )
         if not torch.compiler.is_compiling():
@@ -131,30 +132,27 @@ class HpuBackend(Backend):
         values = runner.run(programs.quantize_keys, self._bucketed(plan, k, torch.float32), numerics=self._numerics)
         slots = plan.slots[:rows]
         stored = (slots >= 0) & (slots < cache.keys.shape[0] * self.config.page_keys)
-        targets = [pages.flatten(0, 1) for pages in _pages(cache)]
+        targets = self._pages(cache)
         values = tuple(new[:rows] for new in values)
         # Index -1 is undefined on Gaudi, so a token that is not stored needs somewhere harmless to write.
         if cache.pad_block == cache.num_blocks:  # beyond those that a table may name
             slots = torch.where(stored, slots, cache.pad_block * self.config.page_keys)
         else:
-            # It repeats a stored token's write or, failing one, rewrites slot 0 with its own contents.
-            token = iota(rows, slots) + 1
-            source = torch.where(stored, token, torch.where(stored, token, 0).amax(0, keepdim=True))
-            slots = take(torch.nn.functional.pad(slots, (1, 0)), source)
+            slots, source = repeat_a_write(slots, stored)
             values = tuple(
-                torch.cat((old[:1], new)).index_select(0, source) for old, new in zip(targets, values, strict=True)
+                torch.cat((old[0, :1], new)).index_select(0, source) for old, new in zip(targets, values, strict=True)
             )
         for target, new in zip(targets, values, strict=True):
             if new.dtype == FP8 and not self._on_gaudi:  # PyTorch's own index_copy_ has no FP8 kernel
                 target, new = target.view(torch.int8), new.view(torch.int8)
-            target.index_copy_(0, slots.long(), new)
+            write_slots(target, slots, new)
         runner.flush()
 
     def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
         tiles: Tiles = plan.schedule.launches
         if tiles.looped:
             shape, spans = tiles.scored[0]
-            tensors = *plan.schedule.tensors, plan.visible, plan.block_table, q, weights, *_pages(cache)
+            tensors = *plan.schedule.tensors, plan.visible, plan.block_table, q, weights, *self._pages(cache)
             self._loop.into(out, tensors, (len(tiles.scored), shape.rows, *spans))
         else:
             self._layer(plan, q, weights, cache).select(out)
@@ -184,7 +182,7 @@ class HpuBackend(Backend):
         runner.flush()
         bucketed = plan.kind == "host" or plan.schedule.launches.looped
         footprint = self.buckets.footprint if bucketed else self._traced_footprint
-        tensors = plan.visible, plan.block_table, q, weights, *_pages(cache)
+        tensors = plan.visible, plan.block_table, q, weights, *self._pages(cache)
         return Layer(runner, self._numerics, footprint, plan.schedule, *tensors)
 
     def _select_in_loop(self, out: torch.Tensor, tensors: Tensors, count: int, rows: int, *spans: int) -> None:
@@ -193,6 +191,10 @@ class HpuBackend(Backend):
         schedule = Schedule(Tiles(((TileShape(1, rows), spans),) * count), (sheet,))
         Layer(self._loop_runner, self._numerics, self.buckets.footprint, schedule, *others).select(out)
         self._loop_runner.flush()
+
+    def _pages(self, cache: Cache) -> Tensors:
+        keys, scales = split_views(self.config, cache.tensors)  # compilers mishandle two views of one written tensor
+        return (keys,) if scales is None else (keys, scales)
 
     def _runner_for(self, plan: Plan) -> Runner:
         """Device plans belong to the caller's graph, and start none of their own."""
@@ -208,7 +210,3 @@ class HpuBackend(Backend):
         missing = self.padded_tokens(rows.shape[0]) - rows.shape[0] if plan.kind == "host" else 0
         rows = own_copy(rows, dtype)
         return torch.nn.functional.pad(rows, (0, 0) * (rows.ndim - 1) + (0, missing)) if missing else rows
-
-
-def _pages(cache: Cache) -> Tensors:
-    return (cache.keys,) if cache.scales is None else (cache.keys, cache.scales)

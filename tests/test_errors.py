@@ -93,7 +93,6 @@ ALWAYS = {
     "keys must have shape [blocks, 4, 8]": lambda s: s.indexer.wrap_cache(
         torch.ones(2, 5, 8).to(FP8), torch.ones(2, 5)
     ),
-    "got vLLM's uint8 layout": lambda s: s.indexer.wrap_cache(torch.ones((2, 4, 12), dtype=torch.uint8)),
     "buckets[1] must be between 1": lambda s: warm_up(s.indexer, s.cache, [4, 0]),
     "device must be 'auto'": lambda s: Indexer(CONFIG, "tpu"),
     "needs habana_frameworks and a Gaudi card": lambda s: Indexer(CONFIG, "hpu"),

@@ -33,7 +33,7 @@ def valid(row):
     return [index for index in row.tolist() if index >= 0]
 
 
-@pytest.mark.parametrize("where", [backends.REFERENCE, *backends.TRITON])
+@pytest.mark.parametrize("where", [backends.REFERENCE, backends.HPU_ON_CPU, *backends.TRITON])
 @pytest.mark.parametrize("stride", [8640, 2 * 8704])
 def test_v4_reads_and_writes_its_own_pages_of_a_packed_pool(stride, where):
     indexer = preset("deepseek-v4", where, topk=8, num_heads=4)
@@ -42,6 +42,18 @@ def test_v4_reads_and_writes_its_own_pages_of_a_packed_pool(stride, where):
     Scene(indexer, [300, 3], cache=cache).fill().check_step("host", [2, 1])
     assert (pool[:, :192] == 0x38).all()
     assert (pool[:, 192 + 8448 :] == 0x38).all()
+
+
+@pytest.mark.parametrize("kind", PLAN_KINDS)
+def test_static_programs_never_copy_a_packed_pool(kind):
+    indexer = preset("deepseek-v4", topk=8, num_heads=4, max_scratch_mb=2)
+    pool = torch.zeros((1024, 8640), dtype=torch.uint8)
+    scene = Scene(indexer, [300, 3], cache=indexer.wrap_cache(pool[:, :8448].unflatten(1, (64, 132)))).fill()
+    scene.check_step(kind, [2, 1])
+    plan = scene.plan(kind, [2, 1])
+    q, weights = scene.queries(plan.padded_tokens)
+    assert 0 < peak_scratch(indexer, lambda: indexer.select(plan, q, weights, scene.cache)) <= 2 << 20
+    assert 0 < peak_scratch(indexer, lambda: indexer.store(plan, q[:, 0], scene.cache)) <= 2 << 20
 
 
 @pytest.mark.parametrize("where", [backends.HPU_ON_CPU, backends.CUDA])
@@ -124,7 +136,7 @@ def test_a_step_within_topk_is_not_scored_and_lists_its_pages_directly():
         indexer.list_pages(Scene(indexer, [57]).plan("host", [1]))
 
 
-@pytest.mark.parametrize("where", [backends.REFERENCE, backends.CUDA])
+@pytest.mark.parametrize("where", [backends.REFERENCE, backends.HPU_ON_CPU, backends.CUDA])
 def test_unscaled_keys_are_plain_fp8_in_a_servers_strided_bytes(where):
     indexer = preset("step5", where, block_size=16)
     pool = torch.ones((3, 2, 2, 256), dtype=torch.uint8, device=indexer.device)

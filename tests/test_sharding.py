@@ -53,7 +53,7 @@ def packed(indexer, blocks):
     return indexer.wrap_cache(memory[:, 32 : 32 + config.page_bytes].unflatten(1, (config.page_keys, -1)))
 
 
-@pytest.mark.parametrize("where", backends.TRITON)
+@pytest.mark.parametrize("where", [backends.HPU_ON_CPU, *backends.TRITON])
 @pytest.mark.parametrize("shard", ["rows", "prefill+keys"])  # the second takes the other modes' paths too
 def test_kernels_give_one_cards_bits_from_packed_pages(shard, where):
     check(small_config(topk=1), where, shard, 2, steps=[([4, 3], [4, 3])], exact=False, cache=packed)

@@ -75,6 +75,29 @@ def test_gaudis_gather_of_fp8_keys_loses_nothing():
         assert torch.equal(own, indices[held])
 
 
+def test_gaudi_refuses_packed_and_strided_pages_by_name():
+    with gaudi_stand_in():
+        indexer = Indexer(small_config(), **CPU)
+        with pytest.raises(ValueError, match=r"on Gaudi, keys and scales must be separate .* vLLM's uint8 layout"):
+            indexer.wrap_cache(torch.zeros((2, 8, 20), dtype=torch.uint8))
+        with pytest.raises(ValueError, match=r"contiguous tensors, got strides \[\(256, 16, 1\), \(16, 1\)\]"):
+            indexer.wrap_cache(*(tensor[::2] for tensor in indexer.new_cache(3).tensors))
+
+
+def test_a_callers_compile_writes_and_reads_packed_pages_in_place():
+    torch._dynamo.reset()
+    indexer, pools, results = Indexer(small_config(), **CPU), torch.zeros((2, 4, 200), dtype=torch.uint8), []
+    table = torch.tensor([[2, 1]], dtype=torch.int32)
+    plan = indexer.plan_from_device(torch.tensor([0, 11]), torch.tensor([11]), table, 12, 12, 16)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=False)
+    for run, pool in zip((layer, compiled), pools, strict=True):
+        cache = indexer.wrap_cache(pool[:, 8:168].unflatten(1, (8, 20)))
+        results.append(run(indexer, plan, cache, *activations(indexer.config, 12, 0, exact=True))[0])
+    assert torch.equal(*results)
+    assert torch.equal(*pools)
+    assert pools[1].any(1).tolist() == [False, True, True, False]
+
+
 class Replayed:
     """A device plan that is refreshed in place, and one layer that reads it."""
 
