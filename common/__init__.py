@@ -1,4 +1,4 @@
-"""The indexer of DeepSeek Sparse Attention. Only the names exported here, and `warmup.warm_up`, are public."""
+"""The indexer of DeepSeek Sparse Attention. docs/api.md says which names are public."""
 
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig

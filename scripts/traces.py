@@ -1,6 +1,5 @@
 """Reads request traces: Mooncake's JSON lines and Azure's CSV. Arrival times are not kept."""
 
-import codecs
 import csv
 import json
 import os
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsa_indexer.intmath import ceil_div
+from dsa_indexer.warmup.files import decode_text
 
 HASH_BLOCK_TOKENS = 512
 MAX_TRACE_BYTES = 64 << 20
@@ -21,12 +21,6 @@ DELIMITERS = ",;\t|"
 # Three zeros after a point may be a thousands group, so "1.000" is refused rather than guessed at.
 WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,20})(?:[.,]0{1,2})?")
 BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")  # so that one JSON array reads like JSON lines
-BYTE_ORDER_MARKS = {  # UTF-32's comes first, since it begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 PACKED_FORMATS = {
     b"\x1f\x8b": "a gzip file; unpack it first",
     b"PK\x03\x04": "a zip file or a workbook; unpack it, or save it as CSV",
@@ -80,12 +74,7 @@ def _read_text(path: Path) -> str:
     for magic, what in PACKED_FORMATS.items():
         if data.startswith(magic):
             raise ValueError(f"{path} is {what}")
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    # Everything that is read is ASCII, so a title or note in some legacy encoding does no harm.
-    text = data.decode(encoding, errors="replace")
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    return decode_text(data)
 
 
 def _json_requests(text: str) -> Iterator[Request]:

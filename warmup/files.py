@@ -1,8 +1,26 @@
-"""Writes a file whole or not at all."""
+"""Reads text as editors and spreadsheets save it, and writes a file whole or not at all."""
 
+import codecs
 import os
 import uuid
 from pathlib import Path
+
+BYTE_ORDER_MARKS = {  # UTF-32's comes first, since it begins with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def decode_text(data: bytes) -> str:
+    """With plain newlines, and no byte order mark."""
+    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    # Everything that is read is ASCII, so a title or note in some legacy encoding does no harm.
+    text = data.decode(encoding, errors="replace")
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def replace_file(path: str | os.PathLike[str], data: bytes) -> None:

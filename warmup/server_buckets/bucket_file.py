@@ -1,7 +1,6 @@
 """The file that `VLLM_BUCKETING_FROM_FILE` names."""
 
 import ast
-import codecs
 import itertools
 import math
 import os
@@ -10,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dsa_indexer.checks import INT32_MAX
-from dsa_indexer.warmup.files import replace_file
+from dsa_indexer.warmup.files import decode_text, replace_file
 from dsa_indexer.warmup.server_buckets.bucket_set import BucketSet
 
 FORMAT_VERSION = 1
@@ -20,12 +19,6 @@ MAX_LINE_CHARACTERS = 1 << 16
 MAX_FILE_BUCKETS = 200_000
 MAX_RANGE_VALUES = 10_000  # vllm-gaudi's own limit
 FIELDS = (("batch", 1), ("query", 1), ("blocks", 0))  # each with its least value
-BYTE_ORDER_MARKS = {  # UTF-32's comes first, since it begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def write_bucket_file(path: str | os.PathLike[str], buckets: BucketSet) -> None:
@@ -68,9 +61,7 @@ def _read_lines(path: str | os.PathLike[str]) -> list[str]:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"{path} exceeds a bucket file's limit of {MAX_FILE_BYTES >> 20} MiB")
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
-    text = data.decode(encoding, errors="replace").replace("\ufeff", "").replace("\xa0", " ")
-    return re.split(r"\r\n|\r|\n", text)
+    return decode_text(data).replace("\xa0", " ").split("\n")
 
 
 def _check_version(line: str) -> None:
