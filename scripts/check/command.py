@@ -12,14 +12,14 @@ from typing import NamedTuple
 import torch
 
 from dsa_indexer.scripts import options
-from dsa_indexer.scripts.check import addressing_cases, scoring_cases, selection_cases, serving_cases
+from dsa_indexer.scripts.check import addressing_cases, attention_cases, scoring_cases, selection_cases, serving_cases
 from dsa_indexer.scripts.check.subject import NotApplicable, Subject
 from dsa_indexer.scripts.environment import describe_environment
 from dsa_indexer.scripts.verify import Mismatch
 
 CASES: dict[str, Callable[[Subject], None]] = {
     f"{module.__name__.rpartition('.')[2].removesuffix('_cases')}.{case.__name__}": case
-    for module in (selection_cases, scoring_cases, addressing_cases, serving_cases)
+    for module in (selection_cases, scoring_cases, addressing_cases, serving_cases, attention_cases)
     for case in module.CASES
 }
 

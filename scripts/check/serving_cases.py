@@ -1,7 +1,6 @@
 """What a server relies on: any mix of requests, replay, a budget, and no compiles."""
 
 import itertools
-from collections.abc import Callable
 
 import torch
 
@@ -44,29 +43,6 @@ def reruns_give_the_same_bits(subject: Subject) -> None:
             require(torch.equal(method(*inputs).cpu(), first), f"{method.__name__} gave other bits on a rerun")
 
 
-def _captured(subject: Subject, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-    """`step` as the device's servers replay it. A CPU has no graphs, and runs it again."""
-    step()
-    if subject.device.type == "cuda" and subject.backend != "reference":
-        results: list[torch.Tensor] = []
-        graph = timing.capture(subject.device, lambda: results.append(step()))
-
-        def replay() -> torch.Tensor:
-            graph.replay()
-            return results[0]
-
-        return replay
-    if gaudi.drives(subject.device):
-        lazy = gaudi.is_lazy()
-        step = (
-            gaudi.as_hpu_graph(step)
-            if lazy
-            else torch.compile(step, backend=gaudi.COMPILE_BACKEND, fullgraph=True, dynamic=False)
-        )
-        step()
-    return step
-
-
 def graph_replay(subject: Subject) -> None:
     """Four requests are captured and one longer request replayed: planned inside the graph, then refreshed outside."""
     indexer = subject.indexer(topk=32)
@@ -87,7 +63,7 @@ def graph_replay(subject: Subject) -> None:
     kept = plan()
     for planner in (plan, lambda: kept):
         set_lengths([2, 2, 2, 2], [300, 400, 500, 600])
-        replay = _captured(subject, lambda: indexer.select(planner(), q, weights, scene.cache))  # noqa: B023
+        replay = subject.captured(lambda: indexer.select(planner(), q, weights, scene.cache))  # noqa: B023
         clutter = [torch.full((size,), 7, device=subject.device) for size in (64, 4096, 1 << 20)]
         set_lengths([3, 0, 0, 0], [3000, 0, 0, 0])
         indices = replay()

@@ -7,6 +7,8 @@ import torch
 
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.checks import FP8
+from dsa_indexer.hpu import gaudi
+from dsa_indexer.scripts import timing
 from dsa_indexer.scripts.scene import Scene, require_row
 
 Size = TypeVar("Size")
@@ -46,6 +48,28 @@ class Subject:
         if self.backend == "reference" or (self.backend == "cuda" and self.device.type == "cpu"):
             return row_by_row
         return cpu if self.device.type == "cpu" else accelerator
+
+    def captured(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        """`step` as the device's servers replay it. A CPU has no graphs, and runs it again."""
+        step()
+        if self.device.type == "cuda" and self.backend != "reference":
+            results: list[torch.Tensor] = []
+            graph = timing.capture(self.device, lambda: results.append(step()))
+
+            def replay() -> torch.Tensor:
+                graph.replay()
+                return results[0]
+
+            return replay
+        if gaudi.drives(self.device):
+            lazy = gaudi.is_lazy()
+            step = (
+                gaudi.as_hpu_graph(step)
+                if lazy
+                else torch.compile(step, backend=gaudi.COMPILE_BACKEND, fullgraph=True, dynamic=False)
+            )
+            step()
+        return step
 
     def plant(self, rows: Sequence[torch.Tensor], topk: int) -> Scene:
         """One request for each row of scores: every key is the first unit vector, and its scale the score.

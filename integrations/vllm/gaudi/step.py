@@ -100,5 +100,7 @@ def write(
     if index:
         *caches, k = index
         for cache, values in zip(caches, numerics.quantize(k.float()), strict=True):
+            if values.dtype == FP8 and not numerics.on_gaudi:  # PyTorch's own index_copy_ has no FP8 kernel
+                cache, values = cache.view(torch.int8), values.view(torch.int8)
             cache.index_copy_(0, slots, values)
     return ()
