@@ -94,6 +94,21 @@ def test_layers_cache_select_and_attend(step, chip):
         model.check(model.forward, *step)
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        ((1, 384, 2), [250], [6]),  # wider than the model is long
+        ((1, 64, 16), [1], [255]),
+        ((16, 16, 0), [16, 13], [0, 0]),  # more rows than the server has requests
+        ((32, 1, 600), [1, 1], [255, 12]),
+    ],
+)
+def test_buckets_may_exceed_the_servers_limits(step):
+    with gaudi_stand_in():
+        model = Model(compile=False)
+        model.check(model.forward, *step)
+
+
 def test_in_lazy_mode_a_warmed_bucket_compiles_and_captures_nothing():
     audit = Audit()
     with gaudi_stand_in() as card:

@@ -194,6 +194,8 @@ def test_a_model_without_an_indexer_keeps_the_stock_worker(start):
         ("features.defrag", True, "set VLLM_DEFRAG=false"),
         ("features.merged_prefill", True, "set VLLM_MERGED_PREFILL=false"),
         ("config.cache_config.cache_dtype", "fp8_inc", "--kv-cache-dtype fp8_inc"),
+        ("config.cache_config.block_size", 512, "--block-size 512"),
+        ("Worker.load_model", lambda self, path: None, r"Worker.load_model takes \(path\)"),
         ("config.speculative_config", object(), "speculative decoding"),
         ("config.kv_transfer_config", object(), "KV transfer"),
         ("config.parallel_config.decode_context_parallel_size", 2, "--decode-context-parallel-size 2"),
@@ -225,6 +227,16 @@ def test_unsupported_variables_are_refused(start, monkeypatch, name, value):
     host.config.model_config.enforce_eager = False
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=name):
+        start(host)
+
+
+def test_swapping_models_from_python_is_refused(start):
+    host = make_host(False)
+    worker = start(host)
+    with pytest.raises(ValueError, match="swapping models"):
+        worker.load_model(vllm_config=host.config)
+    host.modules["vllm.v1.engine.core"] = {"EngineCore": Space(gaudi_reconfigure_engine=None)}
+    with pytest.raises(ValueError, match="without MultiModelAsyncLLM"):
         start(host)
 
 

@@ -3,7 +3,10 @@
 import inspect
 import logging
 import os
+import sys
 from typing import Any
+
+MAX_BLOCK_SIZE = 256  # the runner counts a block's tokens in BF16
 
 
 def log(message: str) -> None:
@@ -25,6 +28,8 @@ def check_settings(vllm_config: Any) -> None:
     cache_dtype, parallel = vllm_config.cache_config.cache_dtype, vllm_config.parallel_config
     if cache_dtype not in ("auto", "bfloat16"):
         raise unsupported(f"--kv-cache-dtype {cache_dtype}", "sparse attention reads BF16 latents; use auto")
+    if (size := vllm_config.cache_config.block_size) > MAX_BLOCK_SIZE:
+        raise unsupported(f"--block-size {size}", f"its decode steps count to {MAX_BLOCK_SIZE} at most; use 128")
     if vllm_config.speculative_config is not None:
         raise unsupported("speculative decoding", "leave out --speculative-config")
     if vllm_config.kv_transfer_config is not None:
@@ -34,6 +39,9 @@ def check_settings(vllm_config: Any) -> None:
             raise unsupported(f"--{kind}-context-parallel-size {size}", "use 1")
     if os.environ.get("VLLM_HPU_MULTI_MODEL_CONFIG"):
         raise unsupported("swapping models", "unset VLLM_HPU_MULTI_MODEL_CONFIG")
+    # A swapped-in model keeps the first one's worker, which may be the stock one. This hook is set before any config.
+    if hasattr(getattr(sys.modules.get("vllm.v1.engine.core"), "EngineCore", None), "gaudi_reconfigure_engine"):
+        raise unsupported("swapping models", "serve this one without MultiModelAsyncLLM")
 
 
 def check_features(features: Any, compiled: bool) -> None:

@@ -21,14 +21,16 @@ METADATA_FIELDS = {"is_prompt", "block_size", "slot_mapping", *selection.PREFILL
 class SparseWorker(HPUWorker):
     """The server's warmup runs every bucket through the model, and so warms our programs too."""
 
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
+    def load_model(self, vllm_config: Any = None, **kwargs: Any) -> None:
+        if vllm_config is not None:
+            raise support.unsupported("swapping models", "start a server for each")
         compiled = not (self.model_config.enforce_eager or gaudi.is_lazy())
         self._check_host(compiled)
         config = indexer_config(self.vllm_config)
         if config.compress_ratio != 1:
             raise support.unsupported("a model with compressed keys", "it serves DeepSeek V3.2 and GLM-5")
         indexer = Indexer(config, gaudi.current_device(), "hpu", compile=compiled)
-        super().load_model(*args, **kwargs)
+        super().load_model(**kwargs)
 
         # The model is wrapped for compiling or capturing by now, but nothing is traced before its first step.
         runner = self.model_runner
@@ -55,6 +57,7 @@ class SparseWorker(HPUWorker):
         """Before the weights take their minutes to load."""
         support.check_settings(self.vllm_config)
         support.check_features(get_config(), compiled)
+        support.require_method(HPUWorker, "load_model")
         support.require_method(HPUWorker, "determine_available_memory")
         support.require_method(self.model_runner, "initialize_kv_cache", "kv_cache_config")
         support.require(self.model_runner, "kv_caches", "_PAD_BLOCK_ID")
