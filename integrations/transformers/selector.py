@@ -17,6 +17,7 @@ from dsa_indexer.intmath import pow2_ceil
 from dsa_indexer.rows import iota, take
 
 FIXED_BY_WEIGHTS = ("num_heads", "head_dim", "compress_ratio")
+FIXED_BY_ATTENTION = {"selects": "keys", "head_groups": None}
 PAGE_KEYS = 128
 MAX_NUM_SEQS = 128
 
@@ -36,11 +37,13 @@ class Selector:
     def __init__(self, geometry: dict[str, int], backend: str, overrides: dict[str, Any]) -> None:
         checks.choice("backend", backend, ("auto", *BACKENDS))
         fields = [field.name for field in dataclasses.fields(IndexerConfig)]
+        fixed = {**{name: geometry[name] for name in FIXED_BY_WEIGHTS}, **FIXED_BY_ATTENTION}
         for name, value in overrides.items():
             if name not in fields:
                 raise TypeError(f"config_overrides must be fields of IndexerConfig ({', '.join(fields)}), got {name!r}")
-            if name in FIXED_BY_WEIGHTS and value != geometry[name]:
-                raise ValueError(f"{name} must be the model's own, {geometry[name]}, got {value!r}")
+            if name in fixed and value != fixed[name]:
+                raise ValueError(f"{name} must be the model's own, {fixed[name]!r}, got {value!r}")
+        checks.choice("scale_format", overrides.get("scale_format", "ue8m0"), ("ue8m0", "fp32"))
         defaults = {"block_size": PAGE_KEYS * geometry["compress_ratio"], "max_num_seqs": MAX_NUM_SEQS}
         self._config = IndexerConfig(**{**defaults, "cache_dtype": "bf16", **geometry, **overrides})
         self._arguments = geometry, backend, overrides

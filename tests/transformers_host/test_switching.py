@@ -187,6 +187,9 @@ def test_fp32_tiles_keep_the_budget(shape, dtype):
     [
         ({"top_k": 4}, TypeError, "fields of IndexerConfig .* got 'top_k'"),
         ({"num_heads": 8}, ValueError, "num_heads must be the model's own, 32, got 8"),
+        ({"head_groups": 2}, ValueError, "head_groups must be the model's own, None, got 2"),
+        ({"selects": "pools"}, ValueError, "selects must be the model's own, 'keys', got 'pools'"),
+        ({"scale_format": "none", "cache_dtype": "fp8"}, ValueError, "scale_format must be one of .*, got 'none'"),
         ({"cache_dtype": "int8"}, ValueError, "cache_dtype must be one of"),
         ({"backend": "tpu"}, ValueError, "backend must be one of"),
         ({"backend": "hpu"}, ValueError, "torch.float32 queries .* pass cache_dtype"),
