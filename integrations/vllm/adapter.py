@@ -23,17 +23,25 @@ class Adapter:
         self._caches = WeakTensorKeyDictionary()
 
     def prepare(self) -> None:
-        """Takes the scratch and compiles the kernels, so that vLLM sizes its cache around both."""
+        """Compiles the kernels."""
         if self._prepared:
             return
-        config, device = self.indexer.config, self.indexer.device
         if self._capturing():
             raise RuntimeError("the indexer must run once before a CUDA graph captures it")
         if self.indexer.backend == "cuda":
-            pages = torch.zeros((2, config.page_keys, config.head_dim + 4), dtype=torch.uint8, device=device)
-            warm_up(self.indexer, self.indexer.wrap_cache(pages), progress=False)
-            self.indexer.reserve()  # last, since any use of a cache ends the reservation for exchanges
+            warm_up(self.indexer, self._spare_cache(), progress=False)
         self._prepared = True
+
+    def profile(self) -> None:
+        """Takes a layer's most memory, so that vLLM sizes its cache around it.
+
+        The room for exchanges is given back at once. vLLM may size the cache after it has run steps, and by then
+        it counts only what is still held and what was a passing peak.
+        """
+        self.prepare()
+        if self.indexer.backend == "cuda":
+            self.indexer.reserve()
+            self._spare_cache()  # any use of a cache ends that part of the reservation
 
     def plan(self, step: Step, plans: Plans) -> Plan:
         if (self, step) not in plans:
@@ -43,6 +51,13 @@ class Adapter:
     def store(self, step: Step, plans: Plans, k: torch.Tensor, pages: torch.Tensor) -> None:
         if step.num_tokens:
             self.indexer.store(self.plan(step, plans), k, self._cache(pages))
+
+    def store_at(self, step: Step, plans: Plans, slots: torch.Tensor, k: torch.Tensor, pages: torch.Tensor) -> None:
+        """Stores keys that are not all the step's own. Slot -1 stores nothing."""
+        if len(slots):
+            if (self, step, "slots") not in plans:
+                plans[self, step, "slots"] = _plan_for_slots(self.indexer, slots)
+            self.indexer.store(plans[self, step, "slots"], k, self._cache(pages))
 
     def select(
         self, step: Step, plans: Plans, q: torch.Tensor, weights: torch.Tensor, pages: torch.Tensor, out: torch.Tensor
@@ -60,6 +75,11 @@ class Adapter:
     def _capturing(self) -> bool:
         return self.indexer.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
+    def _spare_cache(self) -> Cache:
+        config = self.indexer.config
+        pages = torch.zeros((2, config.page_keys, config.head_dim + 4), dtype=torch.uint8, device=self.indexer.device)
+        return self.indexer.wrap_cache(pages)
+
     def _cache(self, pages: torch.Tensor) -> Cache:
         cache = self._caches.get(pages)
         if cache is None:
@@ -69,3 +89,10 @@ class Adapter:
                 cache = self.indexer.wrap_cache(pages.detach())  # an alias, which does not keep the key alive
             self._caches[pages] = cache
         return cache
+
+
+def _plan_for_slots(indexer: Indexer, slots: torch.Tensor) -> Plan:
+    """Each key is the only token of a request of its own."""
+    count = len(slots)
+    starts = torch.arange(count + 1, dtype=torch.int32, device=slots.device)
+    return indexer.plan_from_device(starts, starts.new_ones(count), starts.new_zeros((count, 1)), count, 1, 1, slots)

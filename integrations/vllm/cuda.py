@@ -36,6 +36,9 @@ def install() -> None:
 
 def obstacles(vllm_config: Any, capability: tuple[int, ...]) -> Iterator[str]:
     yield from support.obstacles(vllm_config, ARCHITECTURES)
+    size = vllm_config.parallel_config.prefill_context_parallel_size
+    if size > 1 and vllm_config.model_config.architecture == "DeepseekV4ForCausalLM":
+        yield f"for DeepSeek V4, --prefill-context-parallel-size must be 1, got {size}"
     gpu = f"sm_{capability[0]}{capability[1]}"
     if capability < OLDEST_CAPABILITY:
         yield f"the GPU must be sm_80 or later, got {gpu}"

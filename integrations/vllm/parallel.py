@@ -18,19 +18,19 @@ class VllmRanks(Ranks):
         return self._group.all_gather(tensor.contiguous(), dim=0)
 
 
-def uses_shardq(vllm_config: Any, compress_ratio: int) -> bool:
-    """Whether vLLM may itself divide a prefill's rows among the ranks. It does not for DeepSeek V4."""
+def most_requests(vllm_config: Any) -> int:
+    """Under ShardQ or prefill context parallelism, a rank has two pieces of each prefill."""
     parallel = vllm_config.parallel_config
-    whole_keys = compress_ratio == 1 and parallel.decode_context_parallel_size == 1
-    return parallel.tensor_parallel_size > 1 and whole_keys and vllm_config.attention_config.sparse_mla_shard_q
+    cuts_prefills = parallel.tensor_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
+    return vllm_config.scheduler_config.max_num_seqs * (1 + cuts_prefills)
 
 
-def shard_options(vllm_config: Any, compress_ratio: int) -> dict[str, Any]:
-    """Arguments of `Indexer`."""
+def shard_options(vllm_config: Any) -> dict[str, Any]:
+    """Arguments of `Indexer`. Prefill context parallelism needs none: vLLM hands each rank a step of its own."""
     parallel = vllm_config.parallel_config
     if parallel.decode_context_parallel_size > 1:
         interleave = parallel.cp_kv_cache_interleave_size
         return {"group": VllmRanks(get_dcp_group()), "shard": "keys", "interleave": interleave}
-    if parallel.tensor_parallel_size > 1 and not uses_shardq(vllm_config, compress_ratio):
+    if parallel.tensor_parallel_size > 1:  # even with ShardQ on, which many attention back ends ignore
         return {"group": VllmRanks(get_tp_group()), "shard": "rows"}
     return {}

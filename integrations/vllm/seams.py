@@ -6,22 +6,26 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_pcp_group
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.model_executor.layers import sparse_attn_indexer as stock
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import _resolve_layer_name
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend, DeepseekV32IndexerMetadataBuilder
+from vllm.v1.attention.ops.pcp import maybe_gather_indexer_k
 
 import dsa_indexer
 from dsa_indexer import Indexer, IndexerConfig
+from dsa_indexer.integrations.vllm import SWITCH
 from dsa_indexer.integrations.vllm.adapter import Adapter, Plans
-from dsa_indexer.integrations.vllm.parallel import shard_options, uses_shardq
+from dsa_indexer.integrations.vllm.parallel import most_requests, shard_options
 from dsa_indexer.integrations.vllm.settings import indexer_config
 from dsa_indexer.integrations.vllm.step import Step
 
@@ -51,15 +55,13 @@ def install() -> torch.library.Library:
 
 def adapter_for(vllm_config: Any, block_size: int, compress_ratio: int) -> Adapter:
     """One for all layers alike, a draft model's too."""
-    # Under ShardQ a rank has two pieces of each prefill.
-    most_requests = vllm_config.scheduler_config.max_num_seqs * (1 + uses_shardq(vllm_config, compress_ratio))
     config = indexer_config(
-        vllm_config, block_size=block_size, compress_ratio=compress_ratio, max_num_seqs=most_requests
+        vllm_config, block_size=block_size, compress_ratio=compress_ratio, max_num_seqs=most_requests(vllm_config)
     )
     adapter = _adapters.get(config)
     if adapter is None:
         sibling = next((other.indexer for other in _adapters.values()), None)
-        sharding = shard_options(vllm_config, compress_ratio)
+        sharding = shard_options(vllm_config)
         indexer = Indexer(config, current_platform.device_type, share_scratch_with=sibling, **sharding)
         adapter = _adapters[config] = Adapter(indexer)
         logger.info(_announcement(indexer))
@@ -85,6 +87,8 @@ class StepBuilder(DeepseekV32IndexerMetadataBuilder):
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
         metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
         step = Step.of(common_attn_metadata, speculating=self.vllm_config.speculative_config is not None)
+        if self.use_pcp:
+            step = replace(step, slot_mapping=None)  # it lists every rank's tokens
         split = metadata.prefill and metadata.prefill.shardq_split
         metadata.dsa_step = step.shared_out(split.num_decode_tokens, split.local_token_ids) if split else step
         return metadata
@@ -111,6 +115,13 @@ def _by_name(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
     return call
 
 
+def _keys_of_all_ranks(metadata: Any, k: torch.Tensor, decodes_are_dealt: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """With their slots. Every rank drafts for every request, so a draft's slots are only its own."""
+    slots = metadata.slot_mapping
+    rows = len(slots) // get_pcp_group().world_size if len(slots) > len(k) else len(slots)
+    return maybe_gather_indexer_k(k[:rows], slots, metadata.num_decode_tokens, True, decodes_are_dealt)
+
+
 @eager_break_during_capture
 @_by_name
 def sparse_attn_indexer(
@@ -121,17 +132,26 @@ def sparse_attn_indexer(
     weights: torch.Tensor,
     topk_indices_buffer: torch.Tensor,
     skip_k_cache_insert: bool,
+    use_pcp: bool,
+    pcp_shard_decode_requests: bool,
     dense_mha_metadata_layer_name: Any,
     **fixed_at_start_up: Any,
 ) -> torch.Tensor:
     context, prefix = get_forward_context(), _resolve_layer_name(k_cache_prefix)
     layer = context.no_compile_layers[prefix]
-    adapter: Adapter = layer.dsa_adapter
-    adapter.prepare()
-    if not isinstance(context.attn_metadata, dict):  # a profile run
+    adapter: Adapter | None = getattr(layer, "dsa_adapter", None)
+    if adapter is None:
+        raise RuntimeError(f"dsa-indexer cannot serve {prefix}, which has no SparseAttnIndexer layer: unset {SWITCH}")
+    if not isinstance(context.attn_metadata, dict):
+        adapter.profile()
         return topk_indices_buffer
-    step, plans = context.attn_metadata[prefix].dsa_step, current_plans()
-    if not skip_k_cache_insert:
+    adapter.prepare()
+    metadata = context.attn_metadata[prefix]
+    step, plans = metadata.dsa_step, current_plans()
+    if use_pcp and not skip_k_cache_insert:
+        k, slots = _keys_of_all_ranks(metadata, k, pcp_shard_decode_requests)
+        adapter.store_at(step, plans, slots, k, layer.kv_cache)
+    elif not skip_k_cache_insert:
         adapter.store(step, plans, k, layer.kv_cache)
     attention = context.attn_metadata.get(_resolve_layer_name(dense_mha_metadata_layer_name))
     if not stock.should_skip_indexer_scoring(attention, context.cudagraph_runtime_mode):

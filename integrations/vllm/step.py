@@ -26,6 +26,7 @@ class Step:
     host_seq_lens: np.ndarray | None
     """None under speculation, where only the device knows which drafts were accepted."""
     share: "Share | None" = None
+    is_share: bool = False
 
     @classmethod
     def of(cls, common: Any, speculating: bool) -> "Step":
@@ -45,6 +46,11 @@ class Step:
 
     def plan(self, indexer: Indexer, replayed: bool) -> Plan:
         """A plan that is `replayed` belongs to a graph, and must hold for any lengths."""
+        plan = self._plan(indexer, replayed)
+        # The other ranks have other rows, so a share must not be divided among them again.
+        return replace(plan, exchange=None, parts=()) if self.is_share else plan
+
+    def _plan(self, indexer: Indexer, replayed: bool) -> Plan:
         config = indexer.config
         if not replayed and self.host_seq_lens is not None and self.max_seq_len <= config.max_model_len:
             query_lens = np.diff(self.host_starts)
@@ -88,6 +94,7 @@ class Step:
             num_tokens=len(gather),
             host_starts=np.append(self.host_starts[: decodes + 1], stops),
             host_seq_lens=None if self.host_seq_lens is None else self.host_seq_lens[requests] - later_tokens,
+            is_share=True,
         )
         return replace(self, share=Share(gather, own))
 

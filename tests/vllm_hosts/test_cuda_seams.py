@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,9 +13,10 @@ from torch._dynamo.testing import EagerAndRecordGraphs
 
 from dsa_indexer import Indexer
 from dsa_indexer.integrations import vllm as plugin
-from dsa_indexer.integrations.vllm import cuda
+from dsa_indexer.integrations.vllm import cuda, support
 from dsa_indexer.integrations.vllm.settings import indexer_config
 from dsa_indexer.integrations.vllm.step import Step
+from dsa_indexer.sharding import options as sharding
 from vllm_hosts.recorded import SCENARIOS, SIZE, TOPK, Layer, load
 
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("in-process")]
@@ -32,6 +34,19 @@ def triton_kernels(real, monkeypatch):
     from dsa_indexer.integrations.vllm import seams
 
     monkeypatch.setattr(seams, "Indexer", functools.partial(Indexer, backend="cuda"))
+    monkeypatch.setattr(seams, "_adapters", {})
+
+
+@pytest.fixture(autouse=True)
+def tensor_group(real, monkeypatch):
+    """Two ranks, of which the other sends what this one does. Any step is large enough to divide."""
+    from dsa_indexer.integrations.vllm import parallel
+
+    group = mock.Mock(rank_in_group=0, world_size=2)
+    group.all_gather.side_effect = lambda tensor, dim: torch.cat((tensor, tensor), dim)
+    monkeypatch.setattr(parallel, "get_tp_group", lambda: group)
+    monkeypatch.setattr(sharding, "MIN_SAVED_PAIRS", 1)
+    return group
 
 
 class Model:
@@ -52,6 +67,7 @@ class Model:
             for number in range(2):
                 cache = cache_type(SIZE + 4, torch.uint8, f"layer{number}", self.config.cache_config)
                 op = SparseAttnIndexer(cache, SIZE, "ue8m0", TOPK, SIZE, 256, 256, None, compress_ratio=ratio)
+                cache.dsa_adapter._prepared = self.scenario.rank is not None  # a sharded warmup is slow here
                 layer = Layer(cache.dsa_adapter.indexer, number)
                 cache.bind_kv_cache(layer.pages[:, None])
                 op.topk_indices_buffer = layer.buffer
@@ -105,6 +121,22 @@ def test_both_seams_select_in_place_and_plan_once_a_step(real, name, call):
     assert plan.call_count == 1 + stores_more_rows
 
 
+@pytest.mark.parametrize("attention_has_shardq", [True, False])
+@pytest.mark.parametrize("name", ["first-rank", "second-rank-drafts"])
+def test_ranks_divide_a_step_unless_shardq_already_has(real, tensor_group, name, attention_has_shardq):
+    model = Model(real, name)
+    op, layer, scenario = model.ops[0], model.layers[0], model.scenario._replace(rank=None)
+    tensor_group.all_gather.reset_mock()
+    model.builder.use_shardq = attention_has_shardq
+    record, metadata = (
+        model.build() if attention_has_shardq else real.build(scenario, model.builder, *scenario.steps[0])
+    )
+    q, k, weights = layer.inputs(len(record["slot_mapping"]))
+    with model.context(metadata):
+        op(q, q, k, weights)
+    assert tensor_group.all_gather.called != attention_has_shardq
+
+
 def test_a_draft_that_rewrites_its_metadata_is_planned_again(real):
     model = Model(real, "draft-graph")
     op, layer = model.ops[0], model.layers[0]
@@ -131,6 +163,38 @@ def test_a_profile_run_takes_the_budget_of_vllms_variable_and_selects_nothing(re
     assert layer.indexer is model.layers[1].indexer
     assert scratch.held > 0
     assert not layer.buffer.any()
+
+
+def test_room_for_exchanges_is_a_passing_peak_in_every_layer_of_a_profile_run(real, monkeypatch):
+    """vLLM's extensible cache is sized after warmup, when memory that was only held for a while is not counted."""
+    monkeypatch.setenv("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "8")
+    model, rooms, zeros = Model(real, "first-rank"), [], torch.zeros
+
+    def watched_zeros(*args, **kwargs):
+        tensor = zeros(*args, **kwargs)
+        if tensor.nbytes == 3 << 20:
+            rooms.append(weakref.ref(tensor))
+        return tensor
+
+    monkeypatch.setattr(torch, "zeros", watched_zeros)
+    model.ops[0].k_cache.dsa_adapter._prepared = False
+    with model.context(None):
+        for op, layer in zip(model.ops, model.layers, strict=True):
+            through_the_op(op, *layer.inputs(8))
+    assert [room() for room in rooms] == [None, None]
+
+
+def test_a_model_that_calls_the_operator_without_the_layer_is_refused(real):
+    from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
+
+    model = Model(real, "mixed")
+    del model.ops[0].k_cache.dsa_adapter
+    with model.context(None), pytest.raises(RuntimeError, match=r"cannot serve layer0.*unset DSA_INDEXER"):
+        through_the_op(model.ops[0], *model.layers[0].inputs(8))
+    # Kimi's is known, and stops before its weights load.
+    for settings, indexed in ((None, False), ({"dsa_layers": [1]}, True)):
+        model.config.model_config.hf_text_config = KimiLinearConfig(dsa_config=settings)
+        assert support.has_indexer(model.config) == indexed
 
 
 def test_keys_are_stored_but_not_scored_where_attention_is_dense(real, monkeypatch):
@@ -180,7 +244,6 @@ def test_a_compiled_model_sees_the_operator_at_which_vllm_splits_graphs(real):
     ("section", "name", "value", "message"),
     [
         ("parallel", "decode_context_parallel_size", 2, "--decode-context-parallel-size must be 1, got 2"),
-        ("parallel", "prefill_context_parallel_size", 2, "--prefill-context-parallel-size must be 1, got 2"),
         ("parallel", "enable_dbo", True, "--enable-dbo"),
         ("attention", "indexer_kv_dtype", "mxfp4", "indexer_kv_dtype must be auto or fp8, got mxfp4"),
         ("attention", "indexer_logits_dtype", "bfloat16", "indexer_logits_dtype must be auto or float32"),
@@ -197,7 +260,16 @@ def test_unsupported_settings_are_named(real, monkeypatch, section, name, value,
     assert message in obstacle
 
 
-def test_deepseek_v4_is_accepted(real):
+def test_prefill_context_parallelism_is_served_unless_keys_are_sharded_too(real):
+    config = real.config_of(SCENARIOS["mixed"])
+    config.parallel_config.prefill_context_parallel_size = 2
+    assert not list(cuda.obstacles(config, HOPPER))
+    config.parallel_config.decode_context_parallel_size = 2
+    (obstacle,) = cuda.obstacles(config, HOPPER)
+    assert "with prefill context parallelism, --decode-context-parallel-size must be 1, got 2" in obstacle
+
+
+def test_deepseek_v4_is_accepted_without_prefill_context_parallelism(real):
     from transformers import DeepseekV4Config
 
     config = real.config_of(SCENARIOS["mixed"])
@@ -206,6 +278,8 @@ def test_deepseek_v4_is_accepted(real):
     config.model_config._architecture = "DeepseekV4ForCausalLM"
     assert not list(cuda.obstacles(config, HOPPER))
     assert indexer_config(config, block_size=256, compress_ratio=4).page_keys == 64
+    config.parallel_config.prefill_context_parallel_size = 2
+    assert list(cuda.obstacles(config, HOPPER)) == ["for DeepSeek V4, --prefill-context-parallel-size must be 1, got 2"]
 
 
 @pytest.mark.parametrize("name", ["mixed", "draft-graph"])
@@ -235,6 +309,7 @@ def test_a_server_on_an_unsupported_gpu_stops_as_its_config_is_made(real, monkey
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype must be auto"),
         ({"block_size": 32}, "--block-size must be a multiple of 64, got 32"),
         ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size must be 1 on a CPU, got 2"),
+        ({"prefill_context_parallel_size": 2}, "--prefill-context-parallel-size must be 1 on a CPU, got 2"),
     ],
 )
 def test_the_cpu_platform_refuses_what_it_cannot_serve(real, options, message):

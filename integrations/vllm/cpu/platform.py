@@ -37,7 +37,6 @@ class RehearsalPlatform(CpuPlatform):
         compilation = vllm_config.compilation_config
         compilation.mode, compilation.custom_ops = CompilationMode.NONE, ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
-        vllm_config.attention_config.sparse_mla_shard_q = False  # the indexer divides rows itself
         # The parent overrides these for its dense attention, which can neither chunk nor reuse a prefix.
         kept = [
             (section, name, getattr(section, name))
@@ -84,7 +83,7 @@ def _obstacles(vllm_config: Any) -> Iterator[str]:
         yield f"--kv-cache-dtype must be auto on a CPU, got {cache.cache_dtype}"
     if cache.user_specified_block_size and cache.block_size % BLOCK_SIZE:
         yield f"--block-size must be a multiple of {BLOCK_SIZE}, got {cache.block_size}"
-    for kind in ("pipeline", "data", "decode_context"):
+    for kind in ("pipeline", "data", "prefill_context", "decode_context"):
         if (size := getattr(vllm_config.parallel_config, f"{kind}_parallel_size")) > 1:
             yield f"--{kind.replace('_', '-')}-parallel-size must be 1 on a CPU, got {size}"
     if vllm_config.kv_transfer_config is not None:
