@@ -73,6 +73,8 @@ def make_host(own_indexer, pattern="FSF"):
 
     class Runner:
         _PAD_BLOCK_ID, kv_caches = -1, ()
+        if own_indexer:
+            dsa_index_topk = 12
 
         def initialize_kv_cache(self, kv_cache_config):
             self._PAD_BLOCK_ID = kv_cache_config.num_blocks
@@ -167,6 +169,7 @@ def test_every_layer_attends_to_what_its_indexer_selects(start, own_indexer, cap
     for result in results:  # zero queries weigh the selected tokens alike
         torch.testing.assert_close(result[29], latent[0, best, :LATENT].mean(0))
     assert model.metadata_processor._set_attn_bias("metadata", 1, 32) == "metadata"
+    assert getattr(worker.model_runner, "dsa_index_topk", None) is None
 
 
 @pytest.mark.parametrize("own_indexer", [False, True])

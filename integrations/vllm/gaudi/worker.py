@@ -38,6 +38,8 @@ class SparseWorker(HPUWorker):
         self._step = self._make_step(indexer, compiled)
         modules.take_over(self._layers, self._step, self.vllm_config.compilation_config.static_forward_context)
         self._drop_dense_mask(runner.model)
+        if hasattr(runner, "dsa_index_topk"):  # or its indexer's unread block table multiplies the decode graphs
+            runner.dsa_index_topk = None
         # On the runner, since waking from sleep calls it there, and the worker's own method goes on to warm up.
         self._initialize_latents, runner.initialize_kv_cache = runner.initialize_kv_cache, self._initialize_caches
         support.log(
