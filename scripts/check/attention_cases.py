@@ -36,7 +36,8 @@ def layers_in_a_servers_graph(subject: Subject) -> None:
     heads, latent, rope, topk, width = 4, 32, 8, 32, 128
     attention = _attention(subject, heads, latent, rope, topk, max_scratch_mb=1)
     config, device = subject.indexer(topk=topk).config, subject.device
-    compiled = subject.default._backend.compiles and not (gaudi.drives(device) and gaudi.is_lazy())
+    # The adapter's programs are for `hpu_backend` alone; Inductor fails to build them on a CPU.
+    compiled = subject.default._backend.compiles and gaudi.drives(device) and not gaudi.is_lazy()
     buffer = torch.zeros((width, topk), dtype=torch.int32, device=device)
     step = SparseStep(Indexer(config, device, "hpu", compile=compiled), attention, buffer, compiled)
     blocks, pad_block, size = torch.tensor([2, 0, 3, 1]), 4, config.block_size
