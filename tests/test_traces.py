@@ -90,7 +90,7 @@ def test_hash_ids_may_be_absent_or_leave_out_an_unfinished_block(read, field, ha
     [
         ("", "holds no requests"),
         (HEADER, "holds no requests"),
-        (gzip.compress(AZURE.encode()), "gzip"),
+        (gzip.compress(AZURE.encode(), mtime=0), "gzip"),
         ("\nprompt,output\n1,2\n", "line 2: expected a CSV header with ContextTokens"),
         ("ContextTokens,GeneratedTokens,ContextTokens\n1,2,3\n", "line 1: .* ContextTokens once"),
         ("title\n" + AZURE + "3,many,1\n", "line 5: ContextTokens .* 'many'"),
