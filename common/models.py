@@ -138,7 +138,7 @@ def _key_fields(config: Mapping[str, Any], source: str) -> list[dict[str, Any]]:
         return [{**fields, "compress_ratio": v4_ratio(config), "block_size": V4_BLOCK_SIZE}]
     if config.get("compress_rates"):
         raise ValueError(f"{source} has compress_rates, which are read for deepseek_v4 alone")
-    ratios = set(integers(config, "compress_ratios", source)) - {0}  # a layer of ratio 0 has a sliding window
+    ratios = {max(ratio, 1) for ratio in integers(config, "compress_ratios", source)}  # 0 means uncompressed
     return [{**fields, "compress_ratio": ratio} for ratio in sorted(ratios or {1})]
 
 

@@ -45,10 +45,8 @@ def test_deepseek_v4_compresses(ratios):
 
 def test_other_models_give_their_own_ratio_or_take_one():
     assert IndexerConfig.from_model({**V32, "compress_ratios": [0, 0, 1]}).compress_ratio == 1
-    assert (
-        IndexerConfig.from_model({**V32, "compress_ratios": [0, 2], "candidate_source_layer_id": -1}).compress_ratio
-        == 2
-    )
+    halved = {**V32, "compress_ratios": [2, 2], "candidate_source_layer_id": -1}
+    assert IndexerConfig.from_model(halved).compress_ratio == 2
     assert geometry(IndexerConfig.from_model("deepseek-v4.1", compress_ratio=2)) == (32, 128, 512, 2)
 
 
