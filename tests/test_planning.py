@@ -106,6 +106,13 @@ STEPS_OF_256 = {
 }
 
 
+def half_a_millisecond_of_work():
+    """Roughly, on the idle CPU of docs/performance.md. A slower or shared host stretches it as it does planning."""
+    values = np.arange(256)
+    for _ in range(165):
+        np.maximum(values + 1, 7).cumsum().max()
+
+
 @pytest.mark.parametrize("where", [backends.HPU_ON_CPU, backends.INTERPRETER, backends.CUDA])
 @pytest.mark.parametrize("step", STEPS_OF_256)
 def test_planning_256_requests_takes_under_half_a_millisecond(step, where):
@@ -114,14 +121,13 @@ def test_planning_256_requests_takes_under_half_a_millisecond(step, where):
     longest = 131072 if indexer.device.type == "cuda" else 32768
     seq_lens = np.random.default_rng(0).integers(5000, longest, 256).tolist()
     table = torch.arange(256 * 1024, dtype=torch.int32, device=indexer.device).view(256, 1024)
-    best, deadline = (
-        1.0,
-        time.monotonic() + (5 if indexer.device.type == "cuda" else 60),
-    )  # a busy machine gets several tries
-    while best >= 0.5e-3 and time.monotonic() < deadline:
-        best = min(timeit.repeat(lambda: indexer.plan(STEPS_OF_256[step], seq_lens, table), number=1, repeat=200))
-    print(f"{step}: {best * 1e6:.0f} us")
-    assert best < 0.5e-3
+    calls = lambda: indexer.plan(STEPS_OF_256[step], seq_lens, table), half_a_millisecond_of_work
+    best, allowed, deadline = 1.0, 0.0, time.monotonic() + 30  # a busy machine gets several tries
+    while best >= allowed and time.monotonic() < deadline:
+        best, yardstick = np.min([[timeit.timeit(call, number=1) for call in calls] for _ in range(200)], axis=0)
+        allowed = max(0.5e-3, yardstick)
+    print(f"{step}: {best * 1e6:.0f} us, of {allowed * 1e6:.0f} allowed")
+    assert best < allowed
 
 
 @pytest.mark.parametrize("where", [backends.HPU_ON_GPU, backends.CUDA])
