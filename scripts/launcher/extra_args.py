@@ -119,8 +119,8 @@ class ExtraArgs:
         return SWITCH_VALUES[text] == (last in self.find(name))
 
     def remove(self, name: str) -> None:
-        """For an option that the launcher passes itself."""
-        found = self.find(name)
+        """For an option that the launcher passes itself. A negation left behind would come last, and win."""
+        found = self.spellings(name)
         self._options = [option for option in self._options if option not in found]
 
 
@@ -133,7 +133,8 @@ def without_secrets(words: Iterable[str]) -> list[str]:
     shown, secret = [], False
     for word in words:
         if match := OPTION_WORD.fullmatch(word):
-            secret = match[1].replace("_", "-") in SECRET_OPTIONS
+            name = match[1].replace("_", "-")
+            secret = any(option.startswith(name) for option in SECRET_OPTIONS)  # vLLM takes them cut short too
             shown.append(f"{match[1]}=HIDDEN" if secret and match[3] else word)
         else:
             shown.append("HIDDEN" if secret else word)

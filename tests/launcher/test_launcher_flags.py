@@ -84,6 +84,7 @@ def test_fp8_looks_for_the_models_quantization_config(machine):
         ("-x 32K -B 4 -e --enable_chunked_prefill=True", 8192),
         ("-e '--max_num_batched_tokens=256'", 256),
         ("-k 256 -e '--enable-chunked-prefill --max-num-batched-tokens 256'", 256),
+        ("-k 256 -e --no-enable-chunked-prefill -e --enable-chunked-prefill", 256),
     ],
 )
 def test_ways_to_turn_chunking_on(machine, flags, tokens):
@@ -187,6 +188,7 @@ def test_double_quotes_and_continued_lines():
 def test_secrets_stay_out_of_logs():
     shown = without_secrets(["--api-key", "one", "two", "--hf_token=three", "--seed", "4"])
     assert shown == ["--api-key", "HIDDEN", "HIDDEN", "--hf_token=HIDDEN", "--seed", "4"]
+    assert without_secrets(["--api-k", "one", "--hf_tok=two"]) == ["--api-k", "HIDDEN", "--hf_tok=HIDDEN"]
 
 
 def test_development_endpoints_are_flagged_beyond_the_loopback(machine):
