@@ -23,7 +23,7 @@ from dsa_indexer.scripts.launcher.variables import (
     starting_environment,
     uses_cache,
 )
-from dsa_indexer.warmup.cache_dir import WarmupCache
+from dsa_indexer.warmup.cache_dir import WarmupCache, cache_environment
 
 PROGRAM = "generate_warmup_cache.sh"
 FILL_FLAGS: Flags = {
@@ -90,6 +90,7 @@ def _fill_for_server(settings: Settings, directory: Path, environ: Mapping[str, 
 
 def _indexer_warmup(settings: Settings, directory: Path, environ: Mapping[str, str], console: Console) -> Launch:
     """A new process, since Gaudi's bridge reads its variables on import."""
+    cache_environment(directory)  # refuses a bad path before the bucket file is written there
     if settings.model.lower() not in PRESETS and not read_model(settings, console).has_indexer:
         console.obstacle(f"{settings.model} has no indexer to warm; -S warms the whole server")
     for letter in SERVER_ONLY_FLAGS:

@@ -102,3 +102,7 @@ def test_without_s_the_flags_become_those_of_the_warmup_command(machine):
         "HLS_MODULE_ID": "3",
     }
     assert "-u has no effect" in result.err
+
+
+def test_without_s_a_bad_folder_is_refused_before_it_is_made(machine):
+    assert "no comma" in machine.refusal("-c", "a,b", "-D", script=fill)
