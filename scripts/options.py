@@ -1,7 +1,9 @@
 """Flags and helpers that several commands share."""
 
 import argparse
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from dsa_indexer import Indexer, IndexerConfig
@@ -60,6 +62,21 @@ def device_and_backend(args: argparse.Namespace) -> tuple[str, str]:
 
 def make_indexer(args: argparse.Namespace, config: IndexerConfig) -> Indexer:
     return Indexer(config, args.device, args.backend, compile=args.compile, emulate_fp8=args.emulate_fp8)
+
+
+def check_paths(paths: dict[str, str | None]) -> None:
+    """Refuses before the work what would fail after it, or would overwrite another of the files."""
+    flags: dict[Path, str] = {}
+    for flag, text in paths.items():
+        if text is None:
+            continue
+        path = Path(text).expanduser().resolve()
+        if not text or path.is_dir() or text.endswith(os.sep):
+            raise ValueError(f"{flag} must name a file, got {text!r}")
+        if flag != "--trace" and not path.parent.is_dir():
+            raise ValueError(f"{flag} must be in a folder that exists, got {text!r}")
+        if flags.setdefault(path, flag) != flag:
+            raise ValueError(f"{flags[path]} and {flag} must be different files, got {text!r} for both")
 
 
 def integer(low: int, high: int) -> Callable[[str], int]:

@@ -70,6 +70,8 @@ def test_bench_times_no_wrong_result(capsys):
         (["check", "--device", "tpu"], "device must be"),
         (["bench", "--suite", "mixed"], "--suite mixed needs --trace"),
         (["bench", "--only", "nothing like it"], "--only must be part of a shape's name"),
+        (["bench", "--suite", "decode", "--only", "tied"], "in --suite, such as 'decode"),
+        (["bench", "--plot", "no such folder/speed.png"], "--plot must be in a folder that exists"),
         (["bench", "--backend", "reference"], "the reference is not built for speed"),
     ],
 )

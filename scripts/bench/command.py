@@ -45,6 +45,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.backend == "reference":
         raise ValueError("--backend must be auto, hpu or cuda: the reference is not built for speed")
+    options.check_paths({"--plot": args.plot or None})
     plot_format = args.plot and format_of(args.plot)
     probe = options.make_indexer(args, shapes.decode(1, 1, 1).config(max(args.heads)))
     chosen = _chosen_shapes(args, on_cpu=probe.device.type == "cpu")
@@ -92,9 +93,13 @@ def _chosen_shapes(args: argparse.Namespace, on_cpu: bool) -> list[Shape]:
         raise ValueError("--suite mixed needs --trace")
     every = shapes.for_cpu() if on_cpu else shapes.for_accelerator()
     every += shapes.from_trace(args.trace) if args.trace else []
-    asked = [shape for shape in every if shape.suite in (args.suite or SUITES) and args.only in shape.name]
+    in_suites = [shape for shape in every if shape.suite in (args.suite or SUITES)]
+    asked = [shape for shape in in_suites if args.only in shape.name]
     if not asked:
-        raise ValueError(f"--only must be part of a shape's name, such as {every[0].name!r}; got {args.only!r}")
+        where = " in --suite" if args.suite else ""
+        raise ValueError(
+            f"--only must be part of a shape's name{where}, such as {in_suites[0].name!r}; got {args.only!r}"
+        )
     needed = {*asked, *(shape.varies for shape in asked)}
     return [shape for shape in every if shape in needed]
 

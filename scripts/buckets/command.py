@@ -4,10 +4,10 @@ vllm-gaudi's own strategies. Sizes are read as vLLM reads them: 128k is 128000, 
 
 import argparse
 import os
-from pathlib import Path
 
 from dsa_indexer.scripts.buckets import plot, trace_steps
 from dsa_indexer.scripts.buckets.report import Report, Traffic, compare
+from dsa_indexer.scripts.options import check_paths
 from dsa_indexer.scripts.sizes import size
 from dsa_indexer.scripts.traces import read_trace
 from dsa_indexer.warmup.files import replace_file
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         partial_drafts=not args.whole_drafts,
     )
     picture = f"{args.output}.png" if args.plot is True else args.plot
-    _check_paths({"--trace": args.trace, "--output": args.output, "--plot": picture})
+    check_paths({"--trace": args.trace, "--output": args.output, "--plot": picture})
     picture_format = None if picture is None else plot.format_of(picture)
 
     steps, traffic = _traffic(args.trace, limits)
@@ -70,21 +70,6 @@ def run(args: argparse.Namespace) -> int:
     write_bucket_file(args.output, buckets)
     print(report.as_json() if args.json else report.as_text())
     return 0
-
-
-def _check_paths(paths: dict[str, str | None]) -> None:
-    """Refuses before the search what would fail after it, or would overwrite another of the files."""
-    flags: dict[Path, str] = {}
-    for flag, text in paths.items():
-        if text is None:
-            continue
-        path = Path(text).expanduser().resolve()
-        if not text or path.is_dir() or text.endswith(os.sep):
-            raise ValueError(f"{flag} must name a file, got {text!r}")
-        if flag != "--trace" and not path.parent.is_dir():
-            raise ValueError(f"{flag} must be in a folder that exists, got {text!r}")
-        if flags.setdefault(path, flag) != flag:
-            raise ValueError(f"{flags[path]} and {flag} must be different files, got {text!r} for both")
 
 
 def _traffic(trace: str | None, limits: ServerLimits) -> tuple[Steps | None, Traffic]:
