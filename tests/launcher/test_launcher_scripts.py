@@ -93,6 +93,11 @@ def test_without_a_python_that_has_the_package(machine, shell):
     assert (result.returncode, "no Python on PATH has dsa-indexer" in result.stderr) == (2, True)
 
 
+def test_asking_the_cpu_script_for_help_installs_nothing(machine, shell):
+    result = subprocess.run([SCRIPTS / "serve_on_cpu.sh", "-h"], env=machine.environ, capture_output=True, text=True)
+    assert (result.returncode, result.stdout.split()[:2], result.stderr) == (0, ["usage:", "serve_on_cpu.sh"], "")
+
+
 def test_the_readmes_example_prints_what_it_shows(capsys):
     assert chunked_prefill_example.main() == 0
     assert capsys.readouterr().out in README
