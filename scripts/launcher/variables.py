@@ -13,6 +13,7 @@ from dsa_indexer.scripts.launcher.model import Model
 from dsa_indexer.scripts.launcher.network import interface_for
 from dsa_indexer.scripts.launcher.settings import Settings
 from dsa_indexer.warmup.cache_dir import cache_environment
+from dsa_indexer.warmup.server_buckets.ranges import switch
 
 ALLOWED_PLUGINS = "VLLM_PLUGINS"
 RECIPE_CACHE = "PT_HPU_RECIPE_CACHE_CONFIG"
@@ -25,7 +26,6 @@ SERVER_DEFAULTS = {
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
 }
 FP32_SOFTMAX_MODELS = ("deepseek-r1-distill-qwen-7b", "qwen2-7b-instruct", "qwen2.5-7b-instruct")
-TRUE_WORDS = ("true", "t", "1", "yes", "y", "on")
 
 
 class Variables:
@@ -41,7 +41,7 @@ class Variables:
         return {**self.inherited, **self.added}
 
     def is_on(self, name: str) -> bool:
-        return self.merged.get(name, "").lower() in TRUE_WORDS
+        return switch(self.merged, name, False)
 
     def default(self, name: str, value: str) -> None:
         if self.inherited.get(name):

@@ -8,13 +8,10 @@ import numpy as np
 MAX_STRATEGY_BUCKETS = 600_000
 
 
-class TooManyBuckets(ValueError):
-    """A strategy whose list is too long to reproduce, let alone to warm."""
-
-
 def check_count(count: int) -> None:
+    """Refuses a strategy whose list is too long to reproduce, let alone to warm."""
     if count > MAX_STRATEGY_BUCKETS:
-        raise TooManyBuckets(f"the strategy has more than {MAX_STRATEGY_BUCKETS:,} candidate buckets at these limits")
+        raise ValueError(f"the strategy has more than {MAX_STRATEGY_BUCKETS:,} candidate buckets at these limits")
 
 
 def switch(environ: Mapping[str, str], name: str, default: bool) -> bool:
