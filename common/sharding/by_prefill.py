@@ -56,8 +56,7 @@ class PrefillSharded(Sharded):
         self._whole: tuple[Backend, WholeContext] | None = None
         if interleave is not None:
             unsharded = derived(with_budget_share(config, 1 - PORTION_SHARE - WHOLE_CONTEXT_SHARE), max_num_seqs=2)
-            backend = context.make_backend(unsharded)
-            self._whole = backend, WholeContext(backend, config, context, self.key_shard, WHOLE_CONTEXT_SHARE)
+            self._whole = context.make_backend(unsharded), WholeContext(self, WHOLE_CONTEXT_SHARE)
 
     def schedule_host(self, step: HostStep) -> Schedule:
         return Schedule()  # each portion has its own
@@ -79,7 +78,7 @@ class PrefillSharded(Sharded):
         backend, context = self._whole
         split = tuple(
             SplitRequest(
-                context.transfers(plan, request, int(step.seq_lens[request])),
+                context.transfers(plan, plan.block_table, request, int(step.seq_lens[request])),
                 self._tasks(backend, plan, [piece for piece in pieces if piece.request == request], context.table),
             )
             for request in sorted({piece.request for piece in pieces if not layout.replicated[piece.request]})

@@ -5,16 +5,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dsa_indexer.backend import Backend
 from dsa_indexer.cache import Cache, key_dtype, unit_scales
 from dsa_indexer.checks import FP8
-from dsa_indexer.config import IndexerConfig
 from dsa_indexer.host_planning import upload_all
 from dsa_indexer.intmath import ceil_div, pow2_ceil
-from dsa_indexer.key_shard import KeyShard
 from dsa_indexer.plan import Plan
 from dsa_indexer.rows import iota, take
-from dsa_indexer.sharding.base import Context, how_many_fit
+from dsa_indexer.sharding.base import Sharded, how_many_fit
 
 TRANSFER_COPIES = 6  # as gathered, then reordered, each perhaps widened to BF16 and back
 
@@ -25,11 +22,11 @@ class Transfer(NamedTuple):
 
 
 class WholeContext:
-    def __init__(
-        self, backend: Backend, config: IndexerConfig, context: Context, shard: KeyShard, budget_share: float
-    ) -> None:
+    def __init__(self, backend: Sharded, budget_share: float) -> None:
+        """`backend` holds the shard."""
+        config, shard = backend.config, backend.key_shard
         self._config, self._shard, self._device = config, shard, backend.device
-        self._ranks, self._portable = context.ranks, context.portable
+        self._ranks, self._portable = backend.ranks, backend.portable
         self._most_blocks = self._blocks(config.max_model_len)
         round_bytes = shard.ranks * (config.page_bytes + 4 * config.page_keys)
         whole_bytes = self._most_blocks * round_bytes
@@ -38,15 +35,16 @@ class WholeContext:
         self._pages = ceil_div(self._most_blocks, self._at_once) * self._at_once * shard.ranks
         self.table = iota(self._pages, torch.empty(0, device=self._device)).repeat(2, 1)  # for a request's two pieces
 
-    def transfers(self, plan: Plan, request: int, seq_len: int) -> tuple[Transfer, ...]:
+    def transfers(self, plan: Plan, block_table: torch.Tensor, request: int, seq_len: int) -> tuple[Transfer, ...]:
         count = self._blocks(seq_len)
         return tuple(
-            self._transfer(plan, request, first, min(self._at_once, pow2_ceil(count - first)))
+            self._transfer(plan, block_table, request, first, min(self._at_once, pow2_ceil(count - first)))
             for first in range(0, count, self._at_once)
         )
 
     def every_transfer(self, plan: Plan) -> tuple[Transfer, ...]:
-        return tuple(self._transfer(plan, 0, 0, 1 << power) for power in range(self._at_once.bit_length()))
+        counts = (1 << power for power in range(self._at_once.bit_length()))
+        return tuple(self._transfer(plan, plan.block_table, 0, 0, count) for count in counts)
 
     def new_cache(self, plan: Plan, like: Cache) -> Cache:
         """Always of one size, on which Gaudi's graphs depend. Pages that nothing fills lie past every row's end."""
@@ -77,11 +75,11 @@ class WholeContext:
     def _blocks(self, seq_len: int) -> int:
         return ceil_div(self._shard.most(seq_len), self._config.block_size)
 
-    def _transfer(self, plan: Plan, request: int, first: int, count: int) -> Transfer:
-        width, size = plan.block_table.shape[1], self._ranks.size
+    def _transfer(self, plan: Plan, block_table: torch.Tensor, request: int, first: int, count: int) -> Transfer:
+        width, size = block_table.shape[1], self._ranks.size
         entries = request * width + np.arange(first, first + count, dtype=np.int32).clip(max=width - 1)
         pages = np.arange(first * size, (first + count) * size, dtype=np.int32)
         own_entries, own_pages = upload_all([entries, pages], self._device)
-        transfer = Transfer(take(plan.block_table, own_entries), own_pages.long())
+        transfer = Transfer(take(block_table, own_entries), own_pages.long())
         self._portable.end_graph(plan)
         return transfer

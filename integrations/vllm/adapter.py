@@ -1,23 +1,20 @@
 """Runs a layer's indexer on vLLM's step, cache and index buffer. Nothing here imports vLLM."""
 
-from typing import Any
-
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from dsa_indexer import Cache, Indexer, Plan
-from dsa_indexer.integrations.vllm.step import Step
+from dsa_indexer.integrations.vllm.cut_prefills import CutPrefills
+from dsa_indexer.integrations.vllm.step import Plans, Step
 from dsa_indexer.warmup import warm_up
-
-Plans = dict[Any, Plan]
-"""Lasts for one forward pass. A step's metadata may last longer: drafts rewrite it in place."""
 
 
 class Adapter:
     """Serves every layer that has its indexer's config."""
 
-    def __init__(self, indexer: Indexer) -> None:
+    def __init__(self, indexer: Indexer, cut_prefills: CutPrefills | None = None) -> None:
         self.indexer = indexer
+        self._cut_prefills = cut_prefills
         self._prepared = False
         # Weak, since vLLM frees the cache on which it profiles graphs before it takes the real one.
         self._caches = WeakTensorKeyDictionary()
@@ -30,6 +27,9 @@ class Adapter:
             raise RuntimeError("the indexer must run once before a CUDA graph captures it")
         if self.indexer.backend == "cuda":
             warm_up(self.indexer, self._spare_cache(), progress=False)
+            if self._cut_prefills is not None:  # it stores in vLLM's layout, and selects from a cache of our own
+                for cache in (self._spare_cache(), self.indexer.new_cache(2)):
+                    warm_up(self._cut_prefills.indexer, cache, progress=False)
         self._prepared = True
 
     def profile(self) -> None:
@@ -55,14 +55,22 @@ class Adapter:
     def store_at(self, step: Step, plans: Plans, slots: torch.Tensor, k: torch.Tensor, pages: torch.Tensor) -> None:
         """Stores keys that are not all the step's own. Slot -1 stores nothing."""
         if len(slots):
+            # vLLM's slots leave out other ranks' keys already, so this needs an indexer that takes every one.
+            indexer = (self._cut_prefills or self).indexer
             if (self, step, "slots") not in plans:
-                plans[self, step, "slots"] = _plan_for_slots(self.indexer, slots)
-            self.indexer.store(plans[self, step, "slots"], k, self._cache(pages))
+                plans[self, step, "slots"] = _plan_for_slots(indexer, slots)
+            indexer.store(plans[self, step, "slots"], k, self._cache(pages))
 
     def select(
         self, step: Step, plans: Plans, q: torch.Tensor, weights: torch.Tensor, pages: torch.Tensor, out: torch.Tensor
     ) -> None:
         """Writes a row of `out` for each row of `q`: -1 where the step has none to select for."""
+        if step.cut is not None:
+            assert self._cut_prefills is not None
+            self.select(step.cut.decodes, plans, q, weights, pages, out)  # which blanks all other rows
+            for request in step.cut.prefills:
+                self._cut_prefills.select(request, plans, q, weights, self._cache(pages), out)
+            return
         if step.share is not None:
             out[step.share.step.num_tokens : len(q)].fill_(-1)
             q, weights = (values.index_select(0, step.share.rows) for values in (q, weights))

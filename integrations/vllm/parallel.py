@@ -31,6 +31,10 @@ def shard_options(vllm_config: Any) -> dict[str, Any]:
     if parallel.decode_context_parallel_size > 1:
         interleave = parallel.cp_kv_cache_interleave_size
         return {"group": VllmRanks(get_dcp_group()), "shard": "keys", "interleave": interleave}
-    if parallel.tensor_parallel_size > 1:  # even with ShardQ on, which many attention back ends ignore
+    return row_options(vllm_config)
+
+
+def row_options(vllm_config: Any) -> dict[str, Any]:
+    if vllm_config.parallel_config.tensor_parallel_size > 1:  # even with ShardQ, which many attention back ends ignore
         return {"group": VllmRanks(get_tp_group()), "shard": "rows"}
     return {}

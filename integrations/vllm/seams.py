@@ -24,16 +24,17 @@ from vllm.v1.attention.ops.pcp import maybe_gather_indexer_k
 import dsa_indexer
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.integrations.vllm import SWITCH
-from dsa_indexer.integrations.vllm.adapter import Adapter, Plans
-from dsa_indexer.integrations.vllm.parallel import most_requests, shard_options
+from dsa_indexer.integrations.vllm.adapter import Adapter
+from dsa_indexer.integrations.vllm.cut_prefills import CutPrefills
+from dsa_indexer.integrations.vllm.parallel import most_requests, row_options, shard_options
 from dsa_indexer.integrations.vllm.settings import indexer_config
-from dsa_indexer.integrations.vllm.step import Step
+from dsa_indexer.integrations.vllm.step import Plans, Step
 
 DIRECT_CALLER = "vllm.models.deepseek_v32.attention"
 PARAMETERS = tuple(inspect.signature(stock.sparse_attn_indexer).parameters)
 
 logger = init_logger("vllm.dsa_indexer")  # vLLM shows only the loggers under its own
-_adapters: "weakref.WeakValueDictionary[IndexerConfig, Adapter]" = weakref.WeakValueDictionary()
+_adapters: "weakref.WeakValueDictionary[tuple[IndexerConfig, int], Adapter]" = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -58,12 +59,16 @@ def adapter_for(vllm_config: Any, block_size: int, compress_ratio: int) -> Adapt
     config = indexer_config(
         vllm_config, block_size=block_size, compress_ratio=compress_ratio, max_num_seqs=most_requests(vllm_config)
     )
-    adapter = _adapters.get(config)
+    parallel = vllm_config.parallel_config
+    key_ranks = parallel.decode_context_parallel_size  # a draft model may keep whole keys beside a sharded target
+    adapter = _adapters.get((config, key_ranks))
     if adapter is None:
         sibling = next((other.indexer for other in _adapters.values()), None)
         sharding = shard_options(vllm_config)
         indexer = Indexer(config, current_platform.device_type, share_scratch_with=sibling, **sharding)
-        adapter = _adapters[config] = Adapter(indexer)
+        cuts_prefills = key_ranks > 1 and parallel.prefill_context_parallel_size > 1
+        cut_prefills = CutPrefills(indexer, row_options(vllm_config)) if cuts_prefills else None
+        adapter = _adapters[config, key_ranks] = Adapter(indexer, cut_prefills)
         logger.info(_announcement(indexer))
     return adapter
 
@@ -89,6 +94,8 @@ class StepBuilder(DeepseekV32IndexerMetadataBuilder):
         step = Step.of(common_attn_metadata, speculating=self.vllm_config.speculative_config is not None)
         if self.use_pcp:
             step = replace(step, slot_mapping=None)  # it lists every rank's tokens
+            if self.dcp_world_size > 1 and metadata.num_prefills:
+                step = step.cut_up(common_attn_metadata, metadata.num_decodes, self.dcp_world_size)
         split = metadata.prefill and metadata.prefill.shardq_split
         metadata.dsa_step = step.shared_out(split.num_decode_tokens, split.local_token_ids) if split else step
         return metadata

@@ -1,5 +1,6 @@
 """One step of vLLM's scheduler, as much of it as a plan needs. Nothing here imports vLLM."""
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,6 +10,9 @@ import torch
 from dsa_indexer import Indexer, Plan
 from dsa_indexer.config import decode_tokens
 from dsa_indexer.host_planning import upload_all
+
+Plans = dict[Any, Any]
+"""Lasts for one forward pass. A step's metadata may last longer: drafts rewrite it in place."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +31,7 @@ class Step:
     """None under speculation, where only the device knows which drafts were accepted."""
     share: "Share | None" = None
     is_share: bool = False
+    cut: "Cut | None" = None
 
     @classmethod
     def of(cls, common: Any, speculating: bool) -> "Step":
@@ -98,9 +103,56 @@ class Step:
         )
         return replace(self, share=Share(gather, own))
 
+    def cut_up(self, common: Any, decodes: int, key_ranks: int) -> "Step":
+        """The step under prefill and decode context parallelism: the decodes of all ranks, then this rank's pieces.
+
+        Whatever decides a collective must be the same on every rank, which the lengths of its pieces are not.
+        """
+        bounds, requests = common.seq_lens_cpu_upper_bound.numpy(), len(self.seq_lens)
+        # A dummy batch is not cut, and may lack both.
+        owners = np.arange(requests) if common.req_idx is None else common.req_idx[:requests]
+        largest_shard = common.dcp_local_seq_lens_cpu_upper_bound
+        most_tokens = bounds if largest_shard is None else largest_shard.numpy() * key_ranks
+        edges = [decodes, *(np.flatnonzero(np.diff(owners[decodes:])) + decodes + 1).tolist(), requests]
+        prefills = tuple(
+            CutRequest(
+                slice(*self.host_starts[[first, stop]]), self._part(first, stop, bounds), int(most_tokens[first])
+            )
+            for first, stop in itertools.pairwise(edges)
+            if self.host_starts[first] < self.host_starts[stop]
+        )
+        return replace(self, cut=Cut(self._part(0, decodes, bounds), prefills))
+
+    def _part(self, first: int, stop: int, length_bounds: np.ndarray) -> "Step":
+        first_row = int(self.host_starts[first])
+        starts = self.host_starts[first : stop + 1] - first_row
+        return Step(
+            query_start_loc=self.query_start_loc[first : stop + 1] - first_row,
+            seq_lens=self.seq_lens[first:stop],
+            block_table=self.block_table[first:stop],
+            slot_mapping=None,
+            num_tokens=int(starts[-1]),
+            max_query_len=int(np.diff(starts).max(initial=0)),
+            max_seq_len=int(length_bounds[first:stop].max(initial=0)),
+            host_starts=starts,
+            host_seq_lens=None if self.host_seq_lens is None else self.host_seq_lens[first:stop],
+        )
+
 
 class Share(NamedTuple):
     """The rows that this rank selects for. Their results go to the top of the index buffer, in this order."""
 
     rows: torch.Tensor
     step: Step
+
+
+class CutRequest(NamedTuple):
+    rows: slice
+    pieces: Step
+    most_tokens: int
+    """A bound on the whole request's length, the same on every rank."""
+
+
+class Cut(NamedTuple):
+    decodes: Step
+    prefills: tuple[CutRequest, ...]

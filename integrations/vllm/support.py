@@ -34,8 +34,6 @@ def obstacles(vllm_config: Any, architectures: Sequence[str]) -> Iterator[str]:
         yield f"the architecture must be one of {', '.join(architectures)}, got {architecture}"
     else:
         indexer_config(vllm_config, block_size=256)  # raises for a geometry or a budget out of bounds
-    if (size := parallel.decode_context_parallel_size) > 1 and parallel.prefill_context_parallel_size > 1:
-        yield f"with prefill context parallelism, --decode-context-parallel-size must be 1, got {size}"
     if (size := parallel.decode_context_parallel_size) > 1 and vllm_config.kv_transfer_config is not None:
         # vLLM may then change the keys' interleaving after the model is built.
         yield f"with KV transfer, --decode-context-parallel-size must be 1, got {size}"

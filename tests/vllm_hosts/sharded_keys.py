@@ -1,4 +1,4 @@
-"""One of two ranks under decode context parallelism, in vLLM's own groups: python -m THIS RENDEZVOUS RANK"""
+"""One of two ranks under decode context parallelism, in vLLM's own groups: python -m THIS RENDEZVOUS RANK 2"""
 
 import functools
 import itertools
@@ -48,7 +48,7 @@ def run(rendezvous, rank):
             for request, (rows, length) in enumerate(zip(QUERY_LENS, SEQ_LENS, strict=True))
             for position in range(length - rows, length)
         ]
-        owners, slots = locate(*torch.tensor(tokens).T, interleave)
+        owners, slots = locate(*torch.tensor(tokens).T, RANKS, interleave)
         record = {
             "query_start_loc": [0, *itertools.accumulate(QUERY_LENS)],
             "seq_lens": SEQ_LENS,
@@ -65,17 +65,17 @@ def run(rendezvous, rank):
         for whole, new in zip(keys, verify.quantized_keys(indexer, k), strict=True):
             whole[owners, slots] = new
         for row, ((request, position), local) in enumerate(zip(tokens, real_vllm.rows_of(metadata), strict=True)):
-            place = locate(request, torch.arange(position + 1), interleave)
+            place = locate(request, torch.arange(position + 1), RANKS, interleave)
             assert (place[0] == rank).sum() == local[1]  # vLLM's own count of this rank's keys
             seen = verify.Keys(*(whole[place] for whole in keys))
             verify.check_random_row(indexer, q[row], weights[row], seen, op.topk_indices_buffer[row])
         print(f"checked {len(tokens)} rows, sharded by {indexer.shard}")
 
 
-def locate(request, position, interleave):
+def locate(request, position, ranks, interleave):
     """A key's rank, and its slot there."""
-    local = position // (RANKS * interleave) * interleave + position % interleave
-    return position // interleave % RANKS, BLOCK_TABLE[request, local // PAGE_KEYS] * PAGE_KEYS + local % PAGE_KEYS
+    local = position // (ranks * interleave) * interleave + position % interleave
+    return position // interleave % ranks, BLOCK_TABLE[request, local // PAGE_KEYS] * PAGE_KEYS + local % PAGE_KEYS
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One of two ranks under prefill context parallelism, on vLLM's own split: python -m THIS RENDEZVOUS RANK"""
+"""One of two ranks under prefill context parallelism, on vLLM's own split: python -m THIS RENDEZVOUS RANK 2"""
 
 import dataclasses
 import functools
@@ -22,23 +22,28 @@ DECODES = [(1, 65, False), (1, 256, False), (1, 33, False)]
 
 
 class Rank:
-    def __init__(self, rank, scenario):
+    def __init__(self, scenario, tensor_ranks=1, key_ranks=1, interleave=1):
         from vllm import distributed
         from vllm.config import set_current_vllm_config
         from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
         from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
         from vllm.v1.worker.gpu.pcp_manager import PCPManager
 
-        self.rank, self.config = rank, real_vllm.config_of(scenario)
-        self.config.parallel_config.prefill_context_parallel_size = RANKS
+        self.config = real_vllm.config_of(scenario)
+        parallel = self.config.parallel_config
+        parallel.tensor_parallel_size, parallel.prefill_context_parallel_size = tensor_ranks, RANKS
+        parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size = key_ranks, interleave
+        self.config.model_config.max_model_len *= key_ranks
         with set_current_vllm_config(self.config):
-            distributed.ensure_model_parallel_initialized(1, 1, RANKS)
+            distributed.ensure_model_parallel_initialized(tensor_ranks, 1, RANKS, key_ranks)
             cache = DeepseekV32IndexerCache(SIZE + 4, torch.uint8, "layer", self.config.cache_config)
             self.op = SparseAttnIndexer(cache, SIZE, "ue8m0", TOPK, SIZE, 256, 256, None)
         self.adapter, self.builder = cache.dsa_adapter, real_vllm.builder_of(scenario, self.config)
         self.layer = Layer(self.adapter.indexer, 0)  # the ranks' caches and inputs are the same
         cache.kv_cache, self.op.topk_indices_buffer = self.layer.pages, self.layer.buffer
-        self.manager = PCPManager(RANKS, rank, CPU, self.op.pcp_shard_decode_requests, REQUESTS, MAX_TOKENS)
+        rank, key_rank = distributed.get_pcp_group().rank_in_group, distributed.get_dcp_group().rank_in_group
+        limits, self.key_shard = (REQUESTS, MAX_TOKENS), (key_ranks, key_rank, interleave)
+        self.manager = PCPManager(RANKS, rank, CPU, self.op.pcp_shard_decode_requests, *limits, None, *self.key_shard)
         # In place of the two buffers that come with vLLM's block tables.
         self.manager._gathered_kv_slot_mappings = torch.empty((1, RANKS * MAX_TOKENS), dtype=torch.int64)
         self.table = BLOCK_TABLE.new_zeros((2 * REQUESTS, BLOCK_TABLE.shape[1]))
@@ -48,19 +53,22 @@ class Rank:
         from vllm.config import CUDAGraphMode
         from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
-        whole, owners, slots = whole_batch(requests)
+        whole, owners = whole_batch(requests)
         shape = BatchExecutionDescriptor(CUDAGraphMode[mode], padded, padded)
         own = self.manager.partition_batch(whole, shape)
         self.table[: own.num_reqs] = BLOCK_TABLE[own.idx_mapping_np]
-        gathered_slots = self.manager._convert_to_gathered_slot_mappings(slots[None])[0]
+        gathered_slots = self.manager._convert_to_gathered_slot_mappings(self.slots_of(owners, whole.positions)[None])[
+            0
+        ]
         tokens = own.input_ids.long()
-        return self.check(captured or self.build(own, gathered_slots), whole, owners, slots, tokens, own.num_tokens)
+        return self.check(captured or self.build(own, gathered_slots), whole, owners, tokens, own.num_tokens)
 
     def draft(self, requests):
         """Every rank drafts for every request, with slots that are not gathered."""
-        whole, owners, slots = whole_batch(requests)
+        whole, owners = whole_batch(requests)
+        slots = self.slots_of(owners, whole.positions)
         self.table[: len(requests)] = BLOCK_TABLE[: len(requests)]
-        return self.check(self.build(whole, slots), whole, owners, slots, whole.input_ids.long(), len(slots))
+        return self.check(self.build(whole, slots), whole, owners, whole.input_ids.long(), len(slots))
 
     def capture(self):
         """On a CPU, a replay is a call that believes it is captured, on the metadata of its dummy batch."""
@@ -68,7 +76,12 @@ class Rank:
         dummy = self.manager.prepare_inputs_for_capture_or_profile(dummy_batch(GRAPH_TOKENS, GRAPH_TOKENS))
         return self.build(dummy, self.manager.get_dummy_slot_mappings(GRAPH_TOKENS)[0])
 
+    def slots_of(self, requests, positions):
+        return BLOCK_TABLE[requests, positions // PAGE_KEYS] * PAGE_KEYS + positions % PAGE_KEYS
+
     def build(self, batch, slots):
+        from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
+
         count = batch.num_reqs
         common = real_vllm.CommonAttentionMetadata(
             query_start_loc=batch.query_start_loc[: count + 1],
@@ -82,21 +95,29 @@ class Rank:
             block_table_tensor=self.table[:count],
             slot_mapping=slots,
             is_prefilling=torch.from_numpy(batch.is_prefilling_np),
+            req_idx=batch.idx_mapping_np,
+            dcp_local_seq_lens_cpu_upper_bound=batch.pcp and batch.pcp.dcp_local_seq_lens_cpu_upper_bound,
         )
+        if self.key_shard[0] > 1:
+            common.dcp_local_seq_lens = get_dcp_local_seq_lens(common.seq_lens, *self.key_shard)
         return self.builder.build(0, common)
 
-    def check(self, metadata, whole, owners, slots, tokens, real_rows):
+    def check(self, metadata, whole, owners, tokens, real_rows):
         from vllm.forward_context import set_forward_context
 
         q, k, weights = self.layer.inputs(whole.num_tokens)
         with set_forward_context({"layer": metadata}, self.config):
             self.op(q[tokens], q[tokens], k[tokens], weights[tokens])
+        self.check_results(whole, owners, tokens, real_rows, q, k, weights)
+        return real_rows
+
+    def check_results(self, whole, owners, tokens, real_rows, q, k, weights):
+        slots = self.slots_of(owners, whole.positions)
         rows = [
             [row, int(whole.positions[token]) + 1, int(BLOCK_TABLE[owners[token], 0])]
             for row, token in enumerate(tokens[:real_rows])
         ]
         self.layer.check({"key_slots": slots.tolist(), "rows": rows}, q[tokens], k, weights[tokens])
-        return real_rows
 
 
 def dummy_batch(requests, tokens):
@@ -106,7 +127,7 @@ def dummy_batch(requests, tokens):
 
 
 def whole_batch(requests):
-    """The scheduler's batch, whose token ids count its tokens; and each token's request and slot."""
+    """The scheduler's batch, whose token ids count its tokens; and each token's request."""
     counts, lengths, prefilling = (np.array(column, dtype=np.int32) for column in zip(*requests, strict=True))
     starts = np.append(0, counts.cumsum()).astype(np.int32)
     owners = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
@@ -125,7 +146,7 @@ def whole_batch(requests):
         input_ids=torch.arange(len(owners), dtype=torch.int32),
         positions=positions,
     )
-    return batch, owners, BLOCK_TABLE[owners, positions // PAGE_KEYS] * PAGE_KEYS + positions % PAGE_KEYS
+    return batch, owners
 
 
 def run(rendezvous, rank):
@@ -137,7 +158,7 @@ def run(rendezvous, rank):
     distributed.init_distributed_environment(RANKS, rank, f"file://{rendezvous}", rank, "gloo")
     rows = []
     for name in ("mixed", "mixed-uneven-drafts"):  # without drafts the host plans, and with them the device
-        own = Rank(rank, SCENARIOS[name])
+        own = Rank(SCENARIOS[name])
         rows += [own.step(MIXED), own.step(PREFILLS), own.step(PIECEWISE, "PIECEWISE", 16), own.step(ONE_DECODE)]
         rows += [own.draft(DECODES)]
         captured = own.capture()

@@ -260,18 +260,28 @@ def test_unsupported_settings_are_named(real, monkeypatch, section, name, value,
     assert message in obstacle
 
 
-def test_prefill_context_parallelism_is_served_unless_keys_are_sharded_too(real):
+@pytest.mark.parametrize("key_ranks", [1, 2])
+def test_prefill_context_parallelism_is_accepted(real, key_ranks):
     config = real.config_of(SCENARIOS["mixed"])
     config.parallel_config.prefill_context_parallel_size = 2
+    config.parallel_config.decode_context_parallel_size = key_ranks
     assert not list(cuda.obstacles(config, HOPPER))
-    config.parallel_config.decode_context_parallel_size = 2
-    (obstacle,) = cuda.obstacles(config, HOPPER)
-    assert "with prefill context parallelism, --decode-context-parallel-size must be 1, got 2" in obstacle
+
+
+def test_a_draft_model_with_whole_keys_does_not_get_the_targets_shards(real, tensor_group, monkeypatch):
+    from dsa_indexer.integrations.vllm import parallel, seams
+
+    monkeypatch.setattr(parallel, "get_dcp_group", lambda: tensor_group)
+    target, draft = (real.config_of(SCENARIOS["second-rank-drafts"]) for _ in range(2))
+    target.parallel_config.decode_context_parallel_size = 2
+    assert [seams.adapter_for(config, 64, 1).indexer.shard for config in (target, draft)] == ["keys", "rows"]
 
 
 def test_deepseek_v4_is_accepted_without_prefill_context_parallelism(real):
     from transformers import DeepseekV4Config
+    from vllm.models.deepseek_v4.compressor import CompressorBackend
 
+    assert not CompressorBackend.supports_pcp()  # vLLM would refuse it too, once the weights are loaded
     config = real.config_of(SCENARIOS["mixed"])
     geometry = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 512}
     config.model_config.hf_text_config = DeepseekV4Config(**geometry)
