@@ -3,6 +3,7 @@
     python -m gaudi.real_server CHECKOUT MODEL MODE DTYPE
 
 The source is read with "cpu" in place of its device's name. The vLLM that it was written for must be importable.
+With torchrun's variables set, it is one of several tensor-parallel ranks.
 """
 
 import contextlib
@@ -18,6 +19,8 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+
+from dsa_indexer.sharding import options
 
 from .stand_in import ROOT, gaudi_stand_in
 
@@ -147,6 +150,8 @@ def serve(model, mode, dtype):
     with mock.patch.object(type(current_platform), "device_type", "hpu"):  # by which our plugin knows it
         load_general_plugins()
     registry._run_in_subprocess = lambda inspect_model: inspect_model()  # a subprocess would lack the stand-in
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    options.MIN_SAVED_PAIRS = 1  # so that a tiny prefill is divided
     llm = LLM(
         model,
         dtype=dtype,
@@ -156,10 +161,16 @@ def serve(model, mode, dtype):
         max_num_batched_tokens=256,
         max_num_seqs=4,
         async_scheduling=False,
-        distributed_executor_backend="uni",
+        tensor_parallel_size=ranks,
+        distributed_executor_backend="uni" if ranks == 1 else "external_launcher",
     )
     worker = llm.llm_engine.model_executor.driver_worker.worker
     programs, observer = programs_compiled(), Observer(worker.model_runner.model.model, worker._step._attention)
+    gathers = []
+    if ranks > 1:
+        group = worker._step.indexer._ranks._ranks
+        group.gather = mock.Mock(side_effect=group.gather)
+        gathers = group.gather.call_args_list
     sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=0, ignore_eos=True, detokenize=False)
     requests = [
         {
@@ -175,6 +186,7 @@ def serve(model, mode, dtype):
         "requests": requests,
         "prefills": observer.prefills,
         "selections": observer.selections,
+        "gathers": len(gathers),
         "programs": [programs, programs_compiled()],
     }
 

@@ -2,8 +2,10 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -64,6 +66,22 @@ def test_it_generates_what_transformers_does(models, name, mode):
     print(f"largest error {error.max():.1e}, near-ties {near_ties:.2%}, programs {warmed}")
     assert error.max() < 1e-4
     assert near_ties < 0.02
+
+
+@pytest.mark.parametrize("mode", ["lazy", "compile"])
+def test_two_tensor_parallel_ranks_divide_the_indexer(models, mode):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    with ThreadPoolExecutor(2) as pool:
+        ranks = [pool.submit(serve, models / "tiny-glm", mode, RANK=rank, LOCAL_RANK=rank, **group) for rank in "01"]
+    for served, log in (rank.result() for rank in ranks):
+        assert "sharded by rows" in log
+        assert served["gathers"] >= len(served["prefills"])
+        assert served["programs"][0] == served["programs"][1]
+        error, near_ties = errors(models / "tiny-glm", served)
+        print(f"largest error {error.max():.1e}, near-ties {near_ties:.2%}")
+        assert error.max() < 1e-4
+        assert near_ties < 0.02
 
 
 def test_bfloat16_stays_near(models):

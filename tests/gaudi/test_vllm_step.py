@@ -8,8 +8,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
 from dsa_indexer import Indexer
+from dsa_indexer.integrations.vllm.gaudi.ranks import UntracedRanks
 from dsa_indexer.integrations.vllm.gaudi.step import LayerCaches, SparseStep
 from dsa_indexer.intmath import ceil_div
+from dsa_indexer.sharding.ranks import Ranks
 
 from . import runner_metadata, steps, test_attention
 from .audit import Audit
@@ -27,8 +29,8 @@ STEPS = {
 
 
 class Model:
-    def __init__(self, compile):
-        self.indexer = Indexer(CONFIG, compile=compile)
+    def __init__(self, compile, **sharding):
+        self.indexer = Indexer(CONFIG, compile=compile, **sharding)
         self.attention = test_attention.make(compile=compile, max_scratch_mb=0.08)
         self.buffer = torch.zeros((CONFIG.max_num_batched_tokens, CONFIG.topk), dtype=torch.int32)
         self.step = SparseStep(self.indexer, self.attention, self.buffer, compile)
@@ -146,6 +148,44 @@ def test_a_callers_compile_stays_symbolic_and_a_warmed_bucket_compiles_nothing()
         model.check(forward, (4, 1, 5), [1, 1], [4, 15])
     assert counter.frame_count == 2  # prefill and decode
     assert all(sum(node.op == "call_function" for node in graph.graph.nodes) == 2 for graph in counter.graphs)
+
+
+class RankInTurn(Ranks):
+    """Ranks run one after another, so only the last receives what all have sent."""
+
+    def __init__(self, rank, sent):
+        self.rank, self.size, self._sent, self.gathers = rank, len(sent), sent, 0
+
+    def gather(self, tensor):
+        self.gathers += 1
+        self._sent[self.rank].append(tensor.clone())
+        last = self.rank == self.size - 1
+        return torch.cat([queue.pop(0) if last else tensor for queue in self._sent])
+
+
+@pytest.mark.parametrize(("mode", "size", "buckets"), [("lazy", 3, list(STEPS)), ("compile", 2, [(2, 24, 7)])])
+def test_tensor_parallel_ranks_divide_prefills_and_compile_nothing_once_warm(mode, size, buckets):
+    sent = [[] for _ in range(size)]
+    ranks = [RankInTurn(rank, sent) for rank in range(size)]
+    with gaudi_stand_in(mode=mode) as card, torch.inference_mode():
+        *others, last = (
+            Model(mode == "compile" and rank is ranks[-1], group=UntracedRanks(rank), shard="rows", min_saved_pairs=1)
+            for rank in ranks
+        )
+
+        def forward(*arguments):
+            return [model.forward(*arguments) for model in (*others, last)][-1]
+
+        for bucket in buckets:
+            first, second, *_ = STEPS[bucket]
+            last.check(forward, bucket, *first)
+            card.launch()
+            warmed, gathers = card.compilations, ranks[-1].gathers
+            last.check(forward, bucket, *second)
+            card.launch()
+            assert card.compilations == warmed
+            assert (ranks[-1].gathers > gathers) == (bucket[1] > 1)
+    assert not any(sent)
 
 
 def test_a_layer_whose_indexer_did_not_run_is_an_error():

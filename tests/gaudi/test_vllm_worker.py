@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from dsa_indexer.checks import FP8
+from dsa_indexer.integrations import vllm as plugin
 from dsa_indexer.integrations.vllm import gaudi as adapter
 
 from . import runner_metadata, steps
@@ -106,13 +107,17 @@ def make_host(own_indexer, pattern="FSF"):
         ),
         cache_config=Space(block_size=BLOCK, cache_dtype="auto"),
         scheduler_config=Space(max_num_batched_tokens=64, max_num_seqs=4),
-        parallel_config=Space(worker_cls="auto", decode_context_parallel_size=1, prefill_context_parallel_size=1),
+        parallel_config=Space(
+            worker_cls="auto", tensor_parallel_size=1, decode_context_parallel_size=1, prefill_context_parallel_size=1
+        ),
         compilation_config=Space(static_forward_context=registry),
         speculative_config=None,
         kv_transfer_config=None,
     )
     metadata = dataclasses.make_dataclass("HPUAttentionMetadataV1", runner_metadata.Metadata._fields)
+    tensor_group = Space(rank_in_group=1, world_size=2, all_gather=lambda tensor, dim: torch.cat([tensor] * 2, dim))
     modules = {
+        "vllm.distributed": {"get_tp_group": lambda: tensor_group, "get_dcp_group": None},
         "vllm.forward_context": {"get_forward_context": lambda: context},
         "vllm.model_executor.models.deepseek_v2": {"Indexer": Indexer},
         "vllm_gaudi.platform": {"HpuPlatform": Platform},
@@ -144,9 +149,9 @@ def start(monkeypatch):
     monkeypatch.setenv("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "1")
     with gaudi_stand_in(mode="compile"):
         yield start_server
-    for name in ("worker", "modules"):  # they subclass this test's host
-        sys.modules.pop(f"{adapter.__name__}.{name}", None)
-        vars(adapter).pop(name, None)
+    for package, name in ((adapter, "worker"), (adapter, "modules"), (plugin, "parallel")):  # they import this host
+        sys.modules.pop(f"{package.__name__}.{name}", None)
+        vars(package).pop(name, None)
 
 
 @pytest.mark.parametrize("own_indexer", [False, True])
@@ -182,6 +187,13 @@ def test_the_keys_are_fp8_and_fit_what_was_set_aside(start, own_indexer):
     hosts_pad_block = 3 * BLOCK * 24 * 4
     used = sum(tensor.nbytes for cache in caches for tensor in cache if tensor is not None) - hosts_pad_block
     assert FREE_BYTES - 2 * hosts_pad_block < used + (1 << 20) <= FREE_BYTES
+
+
+def test_tensor_parallel_ranks_shard_by_rows(start):
+    host = make_host(False)
+    host.config.parallel_config.tensor_parallel_size = 2
+    indexer = start(host)._step.indexer
+    assert (indexer.shard, indexer._ranks.rank, indexer._ranks.size) == ("rows", 1, 2)
 
 
 def test_a_model_without_an_indexer_keeps_the_stock_worker(start):

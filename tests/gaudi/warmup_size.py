@@ -15,7 +15,9 @@ from torch._dynamo.backends.common import aot_autograd
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.hpu import gaudi
 from dsa_indexer.hpu.attention import SparseAttention
+from dsa_indexer.integrations.vllm.gaudi.ranks import UntracedRanks
 from dsa_indexer.integrations.vllm.gaudi.step import SparseStep
+from dsa_indexer.scripts.rank_share import LoneRank
 from dsa_indexer.warmup.server_buckets import ServerLimits, strategy_buckets
 
 from . import runner_metadata
@@ -67,7 +69,8 @@ def measure(buckets):
         sizes = {"topk": CONFIG.topk, "max_num_batched_tokens": CONFIG.max_num_batched_tokens, "max_scratch_mb": 512}
         attention = SparseAttention(num_heads=HEADS, latent_dim=LATENT, rope_dim=ROPE, scale=1, device="cpu", **sizes)
         buffer = torch.zeros((CONFIG.max_num_batched_tokens, CONFIG.topk), dtype=torch.int32)
-        step = SparseStep(Indexer(CONFIG), attention, buffer, None)
+        indexer = Indexer(CONFIG, group=UntracedRanks(LoneRank(0, 8)), shard="rows")
+        step = SparseStep(indexer, attention, buffer, None)
 
         @torch.compile(backend=tracer.backend, fullgraph=True)
         def layer(caches, metadata, q, latent, *operands):

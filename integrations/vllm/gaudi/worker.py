@@ -12,7 +12,9 @@ from dsa_indexer.config import budget_bytes
 from dsa_indexer.hpu import gaudi
 from dsa_indexer.hpu.attention import SparseAttention
 from dsa_indexer.integrations.vllm.gaudi import modules, selection, support
+from dsa_indexer.integrations.vllm.gaudi.ranks import UntracedRanks
 from dsa_indexer.integrations.vllm.gaudi.step import SparseStep
+from dsa_indexer.integrations.vllm.parallel import row_options
 from dsa_indexer.integrations.vllm.settings import indexer_config
 
 METADATA_FIELDS = {"is_prompt", "block_size", "slot_mapping", *selection.PREFILL_FIELDS, *selection.DECODE_FIELDS}
@@ -29,7 +31,10 @@ class SparseWorker(HPUWorker):
         config = indexer_config(self.vllm_config)
         if config.compress_ratio != 1:
             raise support.unsupported("a model with compressed keys", "it serves DeepSeek V3.2 and GLM-5")
-        indexer = Indexer(config, gaudi.current_device(), "hpu", compile=compiled)
+        sharding = row_options(self.vllm_config)
+        if sharding:
+            sharding["group"] = UntracedRanks(sharding["group"])
+        indexer = Indexer(config, gaudi.current_device(), "hpu", compile=compiled, **sharding)
         super().load_model(**kwargs)
 
         # The model is wrapped for compiling or capturing by now, but nothing is traced before its first step.
@@ -45,6 +50,7 @@ class SparseWorker(HPUWorker):
         support.log(
             f"dsa-indexer {__version__} is active: sparse attention in {len(self._layers)} layers, "
             f"{self._indexers()} with an indexer, top-k {config.topk}, FP8 keys, on {gaudi.chip()}"
+            + (", sharded by rows" if sharding else "")
         )
 
     def determine_available_memory(self) -> int:
