@@ -88,11 +88,11 @@ class ExtraArgs:
         return [word for option in self._options for word in option.words]
 
     def find(self, name: str) -> list[Option]:
-        return [
-            option
-            for option in self._options
-            if option.name == name or (len(option.name) >= SHORTEST_ABBREVIATION and name.startswith(option.name))
-        ]
+        found = [option for option in self._options if name.startswith(option.name)]
+        for option in found:
+            if option.name != name and len(option.name) < SHORTEST_ABBREVIATION:  # only vLLM knows if it is unique
+                raise ValueError(f"{option.name} in -e may stand for {name}: spell it out")
+        return found
 
     def spellings(self, name: str) -> list[Option]:
         """The option and its negations, in order."""

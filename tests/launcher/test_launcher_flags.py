@@ -126,6 +126,8 @@ def test_ways_to_turn_chunking_on(machine, flags, tokens):
         ("-k", "option -k requires argument"),
         ("-e --seed 1", "'1' belongs to no flag"),
         ("-e seed", "must begin with one of vLLM's options"),
+        ("-e --block=64", "--block in -e may stand for --block-size: spell it out"),
+        ("-e --tensor=2", "--tensor in -e may stand for --tensor-parallel-size"),
         ("""-e "--chat-template 'open" """, "unfinished '"),
         ("""-e '--hf-overrides {"a": }'""", "broken JSON"),
         ("""-e '-sc {"method": "mtp"}'""", "must give num_speculative_tokens"),
