@@ -1,11 +1,14 @@
 """Which of the indexer's ways of sharding a server's parallel settings call for."""
 
+import os
 from typing import Any
 
 import torch
 from vllm.distributed import get_dcp_group, get_tp_group
 
 from dsa_indexer.sharding.ranks import Ranks
+
+MIN_SAVED_PAIRS = "DSA_INDEXER_MIN_SAVED_PAIRS"
 
 
 class VllmRanks(Ranks):
@@ -35,6 +38,10 @@ def shard_options(vllm_config: Any) -> dict[str, Any]:
 
 
 def row_options(vllm_config: Any) -> dict[str, Any]:
-    if vllm_config.parallel_config.tensor_parallel_size > 1:  # even with ShardQ, which many attention back ends ignore
-        return {"group": VllmRanks(get_tp_group()), "shard": "rows"}
-    return {}
+    """For tensor parallelism; even with ShardQ on, which many attention back ends ignore."""
+    if vllm_config.parallel_config.tensor_parallel_size == 1:
+        return {}
+    pairs = os.environ.get(MIN_SAVED_PAIRS)
+    if pairs and not pairs.isdecimal():
+        raise ValueError(f"{MIN_SAVED_PAIRS} must be a whole number, got {pairs!r}")
+    return {"group": VllmRanks(get_tp_group()), "shard": "rows", "min_saved_pairs": int(pairs) if pairs else None}

@@ -34,7 +34,7 @@ DIRECT_CALLER = "vllm.models.deepseek_v32.attention"
 PARAMETERS = tuple(inspect.signature(stock.sparse_attn_indexer).parameters)
 
 logger = init_logger("vllm.dsa_indexer")  # vLLM shows only the loggers under its own
-_adapters: "weakref.WeakValueDictionary[tuple[IndexerConfig, int], Adapter]" = weakref.WeakValueDictionary()
+_adapters: "weakref.WeakValueDictionary[IndexerConfig, Adapter]" = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -59,16 +59,14 @@ def adapter_for(vllm_config: Any, block_size: int, compress_ratio: int) -> Adapt
     config = indexer_config(
         vllm_config, block_size=block_size, compress_ratio=compress_ratio, max_num_seqs=most_requests(vllm_config)
     )
-    parallel = vllm_config.parallel_config
-    key_ranks = parallel.decode_context_parallel_size  # a draft model may keep whole keys beside a sharded target
-    adapter = _adapters.get((config, key_ranks))
+    adapter = _adapters.get(config)
     if adapter is None:
         sibling = next((other.indexer for other in _adapters.values()), None)
         sharding = shard_options(vllm_config)
         indexer = Indexer(config, current_platform.device_type, share_scratch_with=sibling, **sharding)
-        cuts_prefills = key_ranks > 1 and parallel.prefill_context_parallel_size > 1
+        cuts_prefills = indexer.shard == "keys" and vllm_config.parallel_config.prefill_context_parallel_size > 1
         cut_prefills = CutPrefills(indexer, row_options(vllm_config)) if cuts_prefills else None
-        adapter = _adapters[config, key_ranks] = Adapter(indexer, cut_prefills)
+        adapter = _adapters[config] = Adapter(indexer, cut_prefills)
         logger.info(_announcement(indexer))
     return adapter
 

@@ -9,6 +9,7 @@ from dsa_indexer.integrations.vllm.settings import indexer_config
 
 RELEASE = "0.35"
 INDEXER_KEYS = ("index_topk", "index_n_heads", "index_kpool", "sparse_config", "dsa_config")
+INDEXED_DRAFTS = ("mtp", "draft_model", "eagle", "eagle3")  # the methods that may build the target's kind of layer
 
 
 def check_release() -> None:
@@ -18,7 +19,11 @@ def check_release() -> None:
 
 
 def has_indexer(vllm_config: Any) -> bool:
-    return any(getattr(vllm_config.model_config.hf_text_config, key, None) for key in INDEXER_KEYS)
+    return _names_an_indexer(vllm_config.model_config)
+
+
+def _names_an_indexer(model_config: Any) -> bool:
+    return any(getattr(model_config.hf_text_config, key, None) for key in INDEXER_KEYS)
 
 
 def is_target(vllm_config: Any) -> bool:
@@ -34,9 +39,15 @@ def obstacles(vllm_config: Any, architectures: Sequence[str]) -> Iterator[str]:
         yield f"the architecture must be one of {', '.join(architectures)}, got {architecture}"
     else:
         indexer_config(vllm_config, block_size=256)  # raises for a geometry or a budget out of bounds
-    if (size := parallel.decode_context_parallel_size) > 1 and vllm_config.kv_transfer_config is not None:
+    size = parallel.decode_context_parallel_size
+    if size > 1 and vllm_config.kv_transfer_config is not None:
         # vLLM may then change the keys' interleaving after the model is built.
         yield f"with KV transfer, --decode-context-parallel-size must be 1, got {size}"
+    speculation = vllm_config.speculative_config
+    if speculation and speculation.method in INDEXED_DRAFTS and _names_an_indexer(speculation.draft_model_config):
+        own = speculation.draft_decode_context_parallel_size
+        if own not in (None, size):  # the draft shares the target's indexer, and often its metadata
+            yield f"the draft's draft_decode_context_parallel_size must be the target's, {size}, got {own}"
     if parallel.use_ubatching:
         yield "micro-batches (--enable-dbo, --ubatch-size) must be off, since they would share the indexer's scratch"
     for name, allowed in (

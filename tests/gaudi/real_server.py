@@ -20,8 +20,6 @@ from unittest import mock
 
 import torch
 
-from dsa_indexer.sharding import options
-
 from .stand_in import ROOT, gaudi_stand_in
 
 ENTRY_POINTS = """
@@ -43,6 +41,7 @@ SETTINGS = {
     "VLLM_PROMPT_BS_BUCKET_MAX": "2",
     "VLLM_PROMPT_USE_FUSEDSDPA": "false",
     "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": "8",  # so that a prefill loops
+    "DSA_INDEXER_MIN_SAVED_PAIRS": "1",  # and is divided among ranks
 }
 REWRITES = {
     r"""(["'])hpu\1""": '"cpu"',
@@ -151,7 +150,6 @@ def serve(model, mode, dtype):
         load_general_plugins()
     registry._run_in_subprocess = lambda inspect_model: inspect_model()  # a subprocess would lack the stand-in
     ranks = int(os.environ.get("WORLD_SIZE", 1))
-    options.MIN_SAVED_PAIRS = 1  # so that a tiny prefill is divided
     llm = LLM(
         model,
         dtype=dtype,

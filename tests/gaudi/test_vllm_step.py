@@ -1,5 +1,7 @@
 """The vllm-gaudi adapter's layer, on its runner's metadata: an indexed layer, then one that shares its slots."""
 
+import contextlib
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -174,7 +176,8 @@ def test_tensor_parallel_ranks_divide_prefills_and_compile_nothing_once_warm(mod
         )
 
         def forward(*arguments):
-            return [model.forward(*arguments) for model in (*others, last)][-1]
+            with Audit().watching() if mode == "lazy" else contextlib.nullcontext():
+                return [model.forward(*arguments) for model in (*others, last)][-1]
 
         for bucket in buckets:
             first, second, *_ = STEPS[bucket]

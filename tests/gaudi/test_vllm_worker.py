@@ -189,10 +189,15 @@ def test_the_keys_are_fp8_and_fit_what_was_set_aside(start, own_indexer):
     assert FREE_BYTES - 2 * hosts_pad_block < used + (1 << 20) <= FREE_BYTES
 
 
-def test_tensor_parallel_ranks_shard_by_rows(start):
+def test_tensor_parallel_ranks_shard_by_rows(start, monkeypatch):
     host = make_host(False)
     host.config.parallel_config.tensor_parallel_size = 2
+    monkeypatch.setenv("DSA_INDEXER_MIN_SAVED_PAIRS", "1e9")
+    with pytest.raises(ValueError, match="DSA_INDEXER_MIN_SAVED_PAIRS must be a whole number, got '1e9'"):
+        start(host)
+    monkeypatch.setenv("DSA_INDEXER_MIN_SAVED_PAIRS", "1000000000000")
     indexer = start(host)._step.indexer
+    assert indexer._sharded._min_saved_pairs == 10**12
     assert (indexer.shard, indexer._ranks.rank, indexer._ranks.size) == ("rows", 1, 2)
 
 

@@ -1,13 +1,14 @@
 """One rank under prefill and decode context parallelism, on vLLM's own split: python -m THIS RENDEZVOUS RANK RANKS"""
 
 import functools
+import os
 import sys
+from unittest import mock
 
 import torch
 
 from dsa_indexer import Indexer
 from dsa_indexer.scripts import verify
-from dsa_indexer.sharding import options
 from vllm_hosts import split_prefill
 from vllm_hosts.recorded import SCENARIOS, TOPK, Layer
 from vllm_hosts.sharded_keys import locate
@@ -58,17 +59,19 @@ def run(rendezvous, rank, ranks):
     from dsa_indexer.integrations.vllm import seams
 
     seams.Indexer = functools.partial(Indexer, backend="cuda")
-    options.MIN_SAVED_PAIRS = 1
+    os.environ["DSA_INDEXER_MIN_SAVED_PAIRS"] = "1"
     distributed.init_distributed_environment(ranks, rank, f"file://{rendezvous}", rank, "gloo")
     # Without drafts the host plans, and with them the device. Keys go round the prefill ranks, then round all ranks.
     for name, key_ranks, interleave in (("mixed", 2, 1), ("mixed-uneven-drafts", ranks, 16)):
         seams._adapters.clear()
         own = Rank(SCENARIOS[name], ranks // split_prefill.RANKS, key_ranks, interleave)
-        own.adapter._prepared = ranks > 2 or name != "mixed"  # warming is slow here, so once is enough
+        own.adapter._prepared = True  # warming is slow here, and test_cut_prefills.py covers it
+        tensor_group = distributed.get_tp_group()
+        tensor_group.all_gather = mock.Mock(side_effect=tensor_group.all_gather)
         rows = [own.step(MIXED), own.step(PREFILLS), own.step(SHORT_DECODE, "PIECEWISE", 16), own.draft(DECODES)]
         rows += [own.step(UNEVEN_DRAFTS)] if SCENARIOS[name].drafts else []
         rows += [own.step(DECODES, "FULL", split_prefill.GRAPH_TOKENS, own.capture())]
-        print(f"rows checked: {rows}, prefills sharded by {own.adapter._cut_prefills.indexer.shard}")
+        print(f"rows checked: {rows}, rows divided: {tensor_group.all_gather.called}")
         distributed.destroy_model_parallel()
 
 

@@ -39,10 +39,10 @@ def test_every_rank_stores_all_new_keys_and_selects_for_its_own_pieces(tmp_path)
     assert f"rows checked: {[10, 13, 10, 0, 3, 1, 0] * 2}" in second
 
 
-@pytest.mark.parametrize(("ranks", "shard"), [(2, None), (4, "rows")])
-def test_a_cut_prefill_selects_from_all_ranks_keys(tmp_path, ranks, shard):
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_cut_prefill_selects_from_all_ranks_keys(tmp_path, ranks):
     logs = logs_of_ranks("cut_prefills", tmp_path, ranks)
     # Both prefill ranks have the decodes, and the prefills too short to cut. Ranks of one tensor group are neighbours.
     for log, (mixed, uneven) in ((logs[0], (9, 6)), (logs[-1], (12, 7))):
-        assert f"rows checked: {[mixed, 17, 7, 2, 2]}, prefills sharded by {shard}" in log
-        assert f"rows checked: {[mixed, 17, 7, 2, uneven, 2]}, prefills sharded by {shard}" in log
+        assert f"rows checked: {[mixed, 17, 7, 2, 2]}, rows divided: {ranks > 2}" in log
+        assert f"rows checked: {[mixed, 17, 7, 2, uneven, 2]}, rows divided: {ranks > 2}" in log

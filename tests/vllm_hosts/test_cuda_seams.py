@@ -16,7 +16,6 @@ from dsa_indexer.integrations import vllm as plugin
 from dsa_indexer.integrations.vllm import cuda, support
 from dsa_indexer.integrations.vllm.settings import indexer_config
 from dsa_indexer.integrations.vllm.step import Step
-from dsa_indexer.sharding import options as sharding
 from vllm_hosts.recorded import SCENARIOS, SIZE, TOPK, Layer, load
 
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("in-process")]
@@ -45,7 +44,7 @@ def tensor_group(real, monkeypatch):
     group = mock.Mock(rank_in_group=0, world_size=2)
     group.all_gather.side_effect = lambda tensor, dim: torch.cat((tensor, tensor), dim)
     monkeypatch.setattr(parallel, "get_tp_group", lambda: group)
-    monkeypatch.setattr(sharding, "MIN_SAVED_PAIRS", 1)
+    monkeypatch.setenv("DSA_INDEXER_MIN_SAVED_PAIRS", "1")
     return group
 
 
@@ -268,13 +267,16 @@ def test_prefill_context_parallelism_is_accepted(real, key_ranks):
     assert not list(cuda.obstacles(config, HOPPER))
 
 
-def test_a_draft_model_with_whole_keys_does_not_get_the_targets_shards(real, tensor_group, monkeypatch):
-    from dsa_indexer.integrations.vllm import parallel, seams
-
-    monkeypatch.setattr(parallel, "get_dcp_group", lambda: tensor_group)
-    target, draft = (real.config_of(SCENARIOS["second-rank-drafts"]) for _ in range(2))
-    target.parallel_config.decode_context_parallel_size = 2
-    assert [seams.adapter_for(config, 64, 1).indexer.shard for config in (target, draft)] == ["keys", "rows"]
+@pytest.mark.parametrize(
+    ("method", "draft_ranks", "refused"), [("mtp", 1, True), ("mtp", 2, False), ("dspark", 1, False)]
+)
+def test_a_draft_with_an_indexer_must_shard_its_keys_as_the_target_does(real, method, draft_ranks, refused):
+    config = real.config_of(SCENARIOS["draft-graph"])
+    config.parallel_config.decode_context_parallel_size = 2
+    speculation = config.speculative_config
+    speculation.method, speculation.draft_decode_context_parallel_size = method, draft_ranks
+    message = "the draft's draft_decode_context_parallel_size must be the target's, 2, got 1"
+    assert list(cuda.obstacles(config, HOPPER)) == [message] * refused
 
 
 def test_deepseek_v4_is_accepted_without_prefill_context_parallelism(real):
