@@ -52,7 +52,9 @@ class CompilingRunner(Runner):
         if key not in self._graphs:
             entry = _with_own_code(program, constants)
             self._graphs[key] = torch.compile(entry, backend=self._compiler, fullgraph=True, dynamic=False)
-        return self._graphs[key](*tensors)
+        # Dynamo keys graphs by this switch, and turns it off around a caller's graph that has tensor subclasses.
+        with torch._C._EnableTorchFunction():
+            return self._graphs[key](*tensors)
 
 
 class HpuGraphRunner(LazyRunner):

@@ -50,6 +50,8 @@ class Card(Watcher):
             self._pending.clear()
 
     def mark_step(self, device_str="", sync=False):
+        if torch.compiler.is_compiling():  # the bridge's does nothing there; a count would make each call retrace
+            return
         self.mark_steps += 1
         self.launch()
 

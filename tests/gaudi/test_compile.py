@@ -60,6 +60,22 @@ def test_dynamo_compiles_nothing_after_warm_up(backend, overrides, monkeypatch):
             steps.check_layer(indexer, *lengths, table, cache, inputs, results)
 
 
+def test_programs_stay_warm_whether_or_not_the_caller_has_torch_function_on():
+    """A graph with one of vLLM's parameters runs with it off, and the same layer falling back to eager with it on."""
+    config = steps.small_config(max_model_len=128, max_num_seqs=1, max_num_batched_tokens=1)
+    lengths, table = ([1], [100]), steps.shuffled_table(config)
+    with gaudi_stand_in(mode="compile") as card:
+        indexer = Indexer(config)
+        cache, plan, inputs = steps.filled_cache(indexer), indexer.plan(*lengths, table), steps.activations(config, 1)
+        steps.run_layer(indexer, plan, cache, *inputs)
+        warmed = card.backend_compilations
+        for turned_off in (torch._C.DisableTorchFunctionSubclass, torch._C.DisableTorchFunction):
+            with turned_off():
+                results = steps.run_layer(indexer, plan, cache, *inputs)
+            assert card.backend_compilations == warmed > 0
+            steps.check_layer(indexer, *lengths, table, cache, inputs, results)
+
+
 def test_inductor_selects_exactly_the_top_of_its_scores():
     config = steps.small_config(max_model_len=256, max_num_batched_tokens=4)
     lengths, table = ([4], [250]), steps.shuffled_table(config)
