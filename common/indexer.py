@@ -17,7 +17,7 @@ from dsa_indexer.config import IndexerConfig
 from dsa_indexer.device_planning import plan_from_block_list, plan_from_lengths
 from dsa_indexer.formatting import Formatter
 from dsa_indexer.host_planning import checked_step, plan_from_host
-from dsa_indexer.modes import inference
+from dsa_indexer.modes import inference, without_autocast
 from dsa_indexer.plan import Plan, refresh
 from dsa_indexer.rows import first_rows
 from dsa_indexer.sharding.base import HostArguments
@@ -183,7 +183,7 @@ class Indexer:
         if rows < tokens:
             k = k[:rows]
         if self._holds_own_tokens or (rows and self._backend.needs_inference_mode):  # ranks without tokens gather too
-            with inference():
+            with inference(), without_autocast(self.device):
                 self._backend.store(plan, k, cache)
         elif rows:
             self._backend.store(plan, k, cache)
@@ -204,7 +204,7 @@ class Indexer:
         if rows == tokens > 0 and not self._backend.needs_inference_mode:
             self._backend.select(plan, q, weights, cache, out)
             return out
-        with inference():
+        with inference(), without_autocast(self.device):
             if rows:
                 self._backend.select(plan, first_rows(rows, q), first_rows(rows, weights), cache, first_rows(rows, out))
             if rows < tokens:
@@ -217,7 +217,7 @@ class Indexer:
         groups = () if self.config.head_groups is None else (self.config.head_groups,)
         out = torch.full((tokens, *groups, plan.max_keys), -torch.inf, dtype=torch.float32, device=self.device)
         if rows and plan.max_keys:
-            with inference():
+            with inference(), without_autocast(self.device):
                 self._backend.scores(plan, first_rows(rows, q), first_rows(rows, weights), cache, first_rows(rows, out))
         return out
 
@@ -231,7 +231,7 @@ class Indexer:
             out = self._arguments.result(out, *indices.shape)
         else:
             out = self._arguments.grouped_result(out, *indices.shape)
-        with inference():
+        with inference(), without_autocast(self.device):
             if rows and indices.shape[-1]:
                 self._backend.to_slots(plan, first_rows(rows, indices), stride, first_rows(rows, out))
             if rows < out.shape[0]:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from dsa_indexer.modes import without_autocast
+
 _numbers = itertools.count()
 _bodies: dict[str, weakref.WeakMethod] = {}  # weak, so that an owner's memory goes with its last reference
 
@@ -42,7 +44,7 @@ def _fill(name: str, out: torch.Tensor, tensors: Sequence[torch.Tensor], constan
     body = _bodies[name]()
     assert body is not None  # its owner is the caller
     # Compiled programs are keyed by the autograd mode and the dispatch keys, so every call gets the same ones.
-    with torch.inference_mode(), torch._C._AutoDispatchBelowADInplaceOrView():
+    with torch.inference_mode(), torch._C._AutoDispatchBelowADInplaceOrView(), without_autocast(out.device):
         body(out, tuple(tensors), *constants)
 
 

@@ -54,6 +54,14 @@ def test_it_is_softmax_attention_over_the_slots(tokens, topk, rope_dim, dtype, s
     check(attention, *arguments, attention(*arguments))
 
 
+def test_a_callers_autocast_rounds_nothing():
+    attention = make()
+    arguments = inputs(attention, 9)
+    with torch.autocast("cpu"):
+        result = attention(*arguments)
+    check(attention, *arguments, result)
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 7.0])
 def test_only_selected_tokens_matter(value):
     attention = make()

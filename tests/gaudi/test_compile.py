@@ -1,6 +1,7 @@
 """The programs under torch.compile, and the back end inside a caller's compiled function."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from .stand_in import gaudi_stand_in
 # Query lengths and sequence lengths. Each leaves rows that the one before it filled.
 REPLAYS = [([5, 1, 2], [1024, 700, 8]), ([0, 3, 0], [0, 999, 0]), ([1, 1, 4], [30, 1000, 4])]
 BOUNDS = {"num_tokens": 8, "max_query_len": 5, "max_seq_len": 1024}
+AUTOCAST = functools.partial(torch.autocast, "cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -60,8 +62,8 @@ def test_dynamo_compiles_nothing_after_warm_up(backend, overrides, monkeypatch):
             steps.check_layer(indexer, *lengths, table, cache, inputs, results)
 
 
-def test_programs_stay_warm_whether_or_not_the_caller_has_torch_function_on():
-    """A graph with one of vLLM's parameters runs with it off, and the same layer falling back to eager with it on."""
+def test_programs_stay_warm_in_a_callers_modes():
+    """A layer with one of vLLM's parameters runs without __torch_function__ as a graph, and with it when eager."""
     config = steps.small_config(max_model_len=128, max_num_seqs=1, max_num_batched_tokens=1)
     lengths, table = ([1], [100]), steps.shuffled_table(config)
     with gaudi_stand_in(mode="compile") as card:
@@ -69,8 +71,8 @@ def test_programs_stay_warm_whether_or_not_the_caller_has_torch_function_on():
         cache, plan, inputs = steps.filled_cache(indexer), indexer.plan(*lengths, table), steps.activations(config, 1)
         steps.run_layer(indexer, plan, cache, *inputs)
         warmed = card.backend_compilations
-        for turned_off in (torch._C.DisableTorchFunctionSubclass, torch._C.DisableTorchFunction):
-            with turned_off():
+        for mode in (torch._C.DisableTorchFunctionSubclass, torch._C.DisableTorchFunction, AUTOCAST):
+            with mode():
                 results = steps.run_layer(indexer, plan, cache, *inputs)
             assert card.backend_compilations == warmed > 0
             steps.check_layer(indexer, *lengths, table, cache, inputs, results)
