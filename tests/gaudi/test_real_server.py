@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from launcher.machine import free_address
 from vllm_hosts.stock_model import log_probabilities
 
 from dsa_indexer.scripts.tiny_model import write_tiny_model
@@ -70,8 +70,8 @@ def test_it_generates_what_transformers_does(models, name, mode):
 
 @pytest.mark.parametrize("mode", ["lazy", "compile"])
 def test_two_tensor_parallel_ranks_divide_the_indexer(models, mode):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    host, port = free_address().split(":")
+    group = {"WORLD_SIZE": "2", "MASTER_ADDR": host, "MASTER_PORT": port}
     with ThreadPoolExecutor(2) as pool:
         ranks = [pool.submit(serve, models / "tiny-glm", mode, RANK=rank, LOCAL_RANK=rank, **group) for rank in "01"]
     for served, log in (rank.result() for rank in ranks):

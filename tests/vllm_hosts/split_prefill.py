@@ -57,9 +57,8 @@ class Rank:
         shape = BatchExecutionDescriptor(CUDAGraphMode[mode], padded, padded)
         own = self.manager.partition_batch(whole, shape)
         self.table[: own.num_reqs] = BLOCK_TABLE[own.idx_mapping_np]
-        gathered_slots = self.manager._convert_to_gathered_slot_mappings(self.slots_of(owners, whole.positions)[None])[
-            0
-        ]
+        slots = self.slots_of(owners, whole.positions)
+        gathered_slots = self.manager._convert_to_gathered_slot_mappings(slots[None])[0]
         tokens = own.input_ids.long()
         return self.check(captured or self.build(own, gathered_slots), whole, owners, tokens, own.num_tokens)
 
