@@ -8,6 +8,8 @@ from dsa_indexer.backend import MIN_AMAX
 from dsa_indexer.checks import FP8
 from dsa_indexer.hpu import gaudi
 
+WIDENING_MATMUL = torch.__version__ >= "2.11"  # FP16 to FP32 on a GPU's tensor cores, under Inductor too
+
 
 @dataclass(frozen=True)
 class Numerics:
@@ -43,7 +45,8 @@ class Numerics:
         """
         requests, rows, heads, dim = q.shape
         q = q.view(requests, rows * heads, dim)
-        q = q if self.on_gaudi else q.float()
+        if not self.on_gaudi:
+            q = q.half() if self.fp8 and q.is_cuda and WIDENING_MATMUL else q.float()  # FP16 holds FP8 exactly
         weights = weights.view(requests, rows * heads, 1)
         # The view comes last: in a traced graph, writing through one adds nodes for each piece.
         scores = torch.cat(
@@ -58,4 +61,5 @@ class Numerics:
     def _products(self, q: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         if self.on_gaudi and self.fp8:
             return gaudi.fp8_products(q, keys)
-        return torch.bmm(q, keys.to(q.dtype).transpose(1, 2)).float()
+        keys = keys.to(q.dtype).transpose(1, 2)
+        return torch.bmm(q, keys, out_dtype=torch.float32) if q.dtype == torch.float16 else torch.bmm(q, keys).float()

@@ -31,6 +31,9 @@ class _Module:
             attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             for function in self.functions.values():
                 _result(*driver.cuFuncSetAttribute(function, attribute, MOST_SHARED_BYTES))
+            # All of it, so that selection's blocks can start beside this kernel's and wait there.
+            attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            _result(*driver.cuFuncSetAttribute(self.functions["score_decodes"], attribute, 100))
         finally:
             driver.cuCtxPopCurrent()
 

@@ -3,6 +3,8 @@
 #define DEVICE __device__ __forceinline__
 #define DEVICE_CALL __device__ __noinline__
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
+#define SHARING_KERNEL(threads, registers) extern "C" __global__ __maxnreg__(registers) void
+#define STAMP(i)
 
 using uint8_t = unsigned char;
 using uint16_t = unsigned short;
@@ -30,6 +32,10 @@ DEVICE void sync_cluster() {
           : "memory");
 }
 
+// The two halves of a cluster's barrier that publishes nothing.
+DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void wait_in_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 template <class T> DEVICE const T* in_cluster_block(const T* pointer, int rank) {
   uint64_t mapped;
   asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(pointer), "r"(rank));
@@ -40,6 +46,21 @@ template <int COUNT> DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// Hides where a global address came from, or the compiler works it out afresh for every use.
+template <class T> DEVICE T* opaque(T* pointer) {
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+DEVICE float4 load_four(const float* source) { return *reinterpret_cast<const float4*>(source); }
+
+DEVICE void prefetch(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
+DEVICE void prefetch_line(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
 // Unlike fmaxf, this keeps NaN.
 DEVICE float relu(float value) {
@@ -71,6 +92,11 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  DEVICE void arrive_once_streamed(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
   DEVICE void arrive_once_copied() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
@@ -91,6 +117,21 @@ DEVICE void copy_16_async(void* target, const void* source) {
 DEVICE void copy_4_async(void* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
+
+// Copies bytes that are read once, which the L2 cache then evicts before anything else. They count towards `barrier`.
+// cp.async takes this hint too, but ptxas before 13.4 can make an illegal instruction of that.
+DEVICE void stream_async(void* target, const void* source, int bytes, Barrier& barrier) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
+          shared_address(target)),
+      "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
+      : "memory");
+}
+
+// Shows the thread's writes to shared memory to the copy engine and the tensor cores.
+DEVICE void publish_shared_memory() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from dsa_indexer.backend import Scratch
 from dsa_indexer.checks import FP8
-from dsa_indexer.config import IndexerConfig
+from dsa_indexer.config import IndexerConfig, decode_tokens
 from dsa_indexer.cuda.hopper import selection, source
 from dsa_indexer.cuda.hopper.selection import HopperSelector
 from dsa_indexer.cuda.jit import note_compiled
@@ -24,13 +24,23 @@ FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
 VECTORS_PER_BLOCK = source.QUANTIZING_THREADS // source.QUANTIZING_LANES
 
 
+class Scorer(NamedTuple):
+    kernel: str
+    grid: source.Grid
+    most_rows: int
+
+
 class HopperPipeline(Pipeline):
     def __init__(self, config: IndexerConfig, device: torch.device, target: Target, scratch: Scratch) -> None:
         self._selector = HopperSelector(config.topk)
         super().__init__(config, device, Scheduler(config, self._selector), scratch)
         self.detail = f"Hopper kernels on {target.name}, FP8 tensor cores"
         self._multiprocessors = target.multiprocessors
-        self._scoring_grid = target.multiprocessors, 1, source.SCORING_THREADS, source.SCORING_SHARED_BYTES
+        grid = target.multiprocessors, 1, source.SCORING_THREADS, source.SCORING_SHARED_BYTES
+        self._any_scorer = self._decode_scorer = Scorer("score_keys", grid, source.MOST_SCORED_ROWS)
+        if config.page_keys % source.WARP_KEYS == 0 and decode_tokens(config) * config.num_heads <= source.HELD_VECTORS:
+            grid = target.multiprocessors, 1, source.DECODING_THREADS, source.DECODING_SHARED_BYTES
+            self._decode_scorer = Scorer("score_decodes", grid, source.DECODING_THREADS)
         self._page_keys, self._power_of_two = config.page_keys, config.scale_format == "ue8m0"
         self._q_bytes, self._weight_bytes = config.num_heads * config.head_dim, 4 * config.num_heads
         self._layout = functools.lru_cache(maxsize=1024)(self._row_layout)
@@ -60,7 +70,8 @@ class HopperPipeline(Pipeline):
         launcher, scratch, topk = self._launcher, self._scratch.take().data_ptr(), self.config.topk
         out_strides, stop_row = out.stride(), 0
         with launcher:
-            for first_row, stop_row, keys, window, *_ in launches:
+            for launch in launches:
+                first_row, stop_row, keys, window = launch[:4]
                 rows, (carried, stride) = stop_row - first_row, self._layout(keys, window)
                 scores, scored = scratch + 4 * carried, keys > topk
                 if scored:
@@ -69,7 +80,7 @@ class HopperPipeline(Pipeline):
                 for first_key in range(0, keys, window) if scored else (0,):
                     stop_key = min(first_key + window, keys)
                     if scored:
-                        self._score(step, first_row, rows, *queries, first_key, stop_key, topk, scores, stride)
+                        self._score(step, launch, *queries, first_key, stop_key, topk, scores, stride)
                     launcher.launch(
                         "select_best",
                         grid,
@@ -84,11 +95,11 @@ class HopperPipeline(Pipeline):
     def scores(self, launches: Iterable[Launch], step: Operands, out: torch.Tensor) -> None:
         scratch = self._scratch.take().data_ptr()
         with self._launcher:
-            for first_row, stop_row, keys, *_ in launches:
+            for launch in launches:
+                first_row, stop_row, keys = launch[:3]
                 if keys:
-                    rows = stop_row - first_row
-                    queries = self._queries(step, first_row, rows, scratch)
-                    self._score(step, first_row, rows, *queries, 0, keys, 0, out[first_row].data_ptr(), out.stride(0))
+                    queries = self._queries(step, first_row, stop_row - first_row, scratch)
+                    self._score(step, launch, *queries, 0, keys, 0, out[first_row].data_ptr(), out.stride(0))
 
     @functools.cached_property
     def _launcher(self) -> "Launcher":
@@ -132,8 +143,7 @@ class HopperPipeline(Pipeline):
     def _score(
         self,
         step: Operands,
-        first_row: int,
-        rows: int,
+        launch: Launch,
         q: int,
         weights: int,
         first_key: int,
@@ -144,14 +154,19 @@ class HopperPipeline(Pipeline):
     ) -> None:
         table, keys, scales = step.block_table, step.keys, step.scales
         assert scales is not None
-        for row in range(0, rows, source.MOST_SCORED_ROWS):
-            offset = 4 * (first_row + row)
+        addresses, strides = (keys.data_ptr(), scales.data_ptr()), (keys.stride(0), scales.stride(0))
+        aligned = (addresses[0] | addresses[1] | strides[0] | 4 * strides[1]) % 16 == 0
+        only_decodes = launch.first_prefill == launch.stop_prefill
+        kernel, grid, most_rows = self._decode_scorer if only_decodes and aligned else self._any_scorer
+        rows = launch.stop_row - launch.first_row
+        for row in range(0, rows, most_rows):
+            offset = 4 * (launch.first_row + row)
             self._launcher.launch(
-                "score_keys",
-                self._scoring_grid,
+                kernel,
+                grid,
                 *(q + row * self._q_bytes, weights + row * self._weight_bytes),
                 *(step.request_ids.data_ptr() + offset, step.visible.data_ptr() + offset),
-                *(table.data_ptr(), keys.data_ptr(), scales.data_ptr(), out + 4 * row * out_stride),
-                *(table.shape[1], keys.stride(0), scales.stride(0), out_stride, keys.shape[0], self._page_keys),
-                *(min(rows - row, source.MOST_SCORED_ROWS), first_key, stop_key, unscored),
+                *(table.data_ptr(), *addresses, out + 4 * row * out_stride),
+                *(table.shape[1], *strides, out_stride, keys.shape[0], self._page_keys),
+                *(min(rows - row, most_rows), first_key, stop_key, unscored),
             )

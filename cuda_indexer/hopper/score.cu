@@ -1,4 +1,4 @@
-// Scores query rows against paged keys, in decode and prefill alike.
+// Scores any query rows against paged keys.
 //
 // One block runs on each multiprocessor. Its loader warpgroup sends 512 keys through a ring of shared memory, then
 // tiles of the queries that see them. Two scorer warpgroups hold those keys in registers, as the rows of a matrix, and
@@ -99,6 +99,9 @@ DEVICE Band bands_ending_in(const Arguments& args, int first_row, int& open_row)
 
 // Every block costs the whole launch, so that each can take an equal share of it with no queue between them.
 DEVICE void cost_groups(const Arguments& args) {
+#pragma unroll 1
+  for (int row = 16 * threadIdx.x; row < args.rows; row += 16 * SCORING_THREADS)
+    prefetch_line(args.visible + row), prefetch_line(args.request_ids + row);
   for (int group = warp_index(); group * GROUP_ROWS < args.rows; group += SCORING_THREADS / 32) {
     int open_row = group * GROUP_ROWS, cost = 0;
 #pragma unroll
@@ -185,9 +188,8 @@ DEVICE void send_band(const Arguments& args, Ring& ring, const Band& band, int s
 DEVICE void send_round(const Arguments& args, Ring& ring, int group) {
   const bool in_round = lane_index() < ROUND_GROUPS && (group + lane_index()) * GROUP_ROWS < args.rows;
   const int total = warp_sum(in_round ? shared().group_costs[group + lane_index()] : 0);
-  const int even = total / gridDim.x, spare = total % gridDim.x, block = blockIdx.x;
   // Both count from the row that the search has reached.
-  int from = block * even + block * spare / gridDim.x, to = (block + 1) * even + (block + 1) * spare / gridDim.x;
+  int from = share_start(total, blockIdx.x), to = share_start(total, blockIdx.x + 1);
   if (from == to) return;
   for (int cost; (cost = shared().group_costs[group]) <= from; ++group) from -= cost, to -= cost;
   for (int row = group * GROUP_ROWS, open_row = row; to > 0 && row < args.rows; row += 32) {

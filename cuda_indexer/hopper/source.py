@@ -6,13 +6,17 @@ from struct import Struct
 from dsa_indexer.backend import MIN_AMAX
 
 HEAD_COUNTS, HEAD_DIM = (32, 64), 128
-FILES = ("hardware.cuh", "warps.cuh", "quantize.cu", "score.cu", "select.cu")
+FILES = (
+    *("hardware.cuh", "warps.cuh", "quantize.cu", "score.cu", "decode.cu"),
+    *("selection.cuh", "cutoff.cu", "marks.cu", "select.cu"),
+)
 
 # Each kernel takes one struct: pointers, then 64-bit strides, then 32-bit integers.
 KERNELS = {
     "store_keys": Struct("4Q4q5i"),
     "quantize_queries": Struct("4Q5q4i"),
     "score_keys": Struct("8Q4q6i"),
+    "score_decodes": Struct("8Q4q6i"),
     "select_best": Struct("3Q3q5i"),
 }
 Grid = tuple[int, int, int, int]
@@ -23,11 +27,16 @@ QUANTIZING_THREADS, QUANTIZING_LANES = 256, 8
 SCORING_THREADS, STAGES = 384, 12
 SCORING_SHARED_BYTES = STAGES * 17024 + 1024
 MOST_SCORED_ROWS = 32768  # in one launch
-SELECTION_SHARED_BYTES = 41136  # before the bitmap
+DECODING_THREADS, DECODING_STAGES, DECODING_REGISTERS = 512, 2, 96
+WARP_KEYS = 16  # that a warp of the decoding kernel copies at once
+HELD_VECTORS = 256  # its tokens times heads
+DECODING_SHARED_BYTES = 132 * (HELD_VECTORS + DECODING_THREADS // 32 * DECODING_STAGES * WARP_KEYS) + 16 * DECODING_THREADS + DECODING_THREADS // 4 * DECODING_STAGES + 128
+LEAST_SELECTING_THREADS = 256
+USUAL_SAMPLE_STRIDE = 16
+SELECTION_SHARED_BYTES = 41664  # before the bitmap
 LIST = 4096  # scores near the cut-off that a block can hold; also the largest k
-SPAN = 512  # scores that a warp marks at once
-LONGEST_UNSAMPLED = 16384
-LONGEST_UNSHARED = 8192  # a cluster leaves a row this short to one block
+SPAN = 1024  # scores that a warp marks at once
+LONGEST_UNSHARED = 16384  # a cluster leaves a row this short to one block
 
 
 def text(heads: int, files: tuple[str, ...] = FILES) -> str:
@@ -44,7 +53,14 @@ def text(heads: int, files: tuple[str, ...] = FILES) -> str:
         "SELECTION_SHARED_BYTES": SELECTION_SHARED_BYTES,
         "LIST": LIST,
         "SPAN": SPAN,
-        "LONGEST_UNSAMPLED": LONGEST_UNSAMPLED,
+        "DECODING_THREADS": DECODING_THREADS,
+        "DECODING_STAGES": DECODING_STAGES,
+        "DECODING_REGISTERS": DECODING_REGISTERS,
+        "WARP_KEYS": WARP_KEYS,
+        "HELD_VECTORS": HELD_VECTORS,
+        "DECODING_SHARED_BYTES": DECODING_SHARED_BYTES,
+        "LEAST_SELECTING_THREADS": LEAST_SELECTING_THREADS,
+        "USUAL_SAMPLE_STRIDE": USUAL_SAMPLE_STRIDE,
         "LONGEST_UNSHARED": LONGEST_UNSHARED,
     }
     folder = resources.files("dsa_indexer.cuda.hopper")

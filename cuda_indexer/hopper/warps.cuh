@@ -1,4 +1,4 @@
-// What a warp's lanes work out together.
+// What threads work out together.
 
 constexpr uint32_t ALL_LANES = 0xFFFFFFFF;
 
@@ -9,7 +9,9 @@ struct Prefix {
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
 // The shuffle tells the compiler that the value is the same in every lane.
-DEVICE int warp_index() { return __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0); }
+DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 DEVICE int ceil_div(int value, int divisor) { return uint32_t(value + divisor - 1) / uint32_t(divisor); }
 
@@ -28,3 +30,17 @@ DEVICE int sum_through_lane(int value) {
 
 // The sum of the lanes below `own`, and of all.
 DEVICE Prefix prefix_at(int value, int own) { return {warp_sum(lane_index() < own ? value : 0), warp_sum(value)}; }
+
+// The sum of the block's earlier threads, and of all. A barrier must come between two calls.
+DEVICE Prefix prefix_in_block(int value, int (&warp_sums)[32]) {
+  const int through = sum_through_lane(value), warp = threadIdx.x / 32;
+  if (lane_index() == 31) warp_sums[warp] = through;
+  __syncthreads();
+  const Prefix warps = prefix_at(lane_index() < blockDim.x / 32 ? warp_sums[lane_index()] : 0, warp);
+  return {warps.before + through - value, warps.total};
+}
+
+// Where a block's part begins, when the grid shares `total` out evenly.
+DEVICE int share_start(int total, int block) {
+  return block * (total / gridDim.x) + block * (total % gridDim.x) / gridDim.x;
+}

@@ -1,7 +1,7 @@
 // Stands in for hardware.cuh and CUDA's built-ins, so that the Hopper kernels run on a CPU.
 //
 // Each thread is a fibre. Warps run in a shuffled order, each until it blocks, so a missing barrier shows. Shared
-// memory starts as garbage and ends at a guard page, and products are read only when they are waited for.
+// memory starts as garbage and ends at a guard page, and products and copies are made only when they are waited for.
 
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -16,7 +16,10 @@
 
 #define DEVICE inline
 #define DEVICE_CALL inline
+#define __grid_constant__
 #define KERNEL(threads) extern "C" void
+#define SHARING_KERNEL(threads, registers) extern "C" void
+#define STAMP(i)
 
 struct alignas(16) float4 {
   float x, y, z, w;
@@ -42,7 +45,14 @@ struct Product {
   const uint8_t* columns;
 };
 
+struct Copy {
+  void* target;
+  const void* source;
+  int bytes;
+};
+
 struct Warp {
+  std::deque<Copy> copies[32];
   Meeting meeting;
   uint64_t posted[2][32];
   std::deque<Product> products[32];
@@ -51,6 +61,7 @@ struct Warp {
 struct Block {
   Meeting meeting;
   uint8_t* memory;
+  int votes;
 };
 
 struct Fibre {
@@ -97,6 +108,7 @@ template <class T> T from_lane(T value, int lane) {
 }
 
 static void start() {
+  self->warp->copies[self->thread % 32].clear();
   body(arguments);
   self->done = true;
   jump(scheduler);
@@ -155,6 +167,19 @@ static bool run_cluster(size_t shared_bytes) {
     if (!moved) return false;
   }
   return true;
+}
+
+static std::deque<Copy>& copies() { return self->warp->copies[self->thread % 32]; }
+
+static void finish_copies() {
+  for (const Copy& copy : copies()) std::memcpy(copy.target, copy.source, copy.bytes);
+  copies().clear();
+}
+
+static void start_copy(void* target, const void* source, int bytes) {
+  if ((uintptr_t(target) | uintptr_t(source)) % bytes) __builtin_trap();
+  std::memset(target, 0x7B, bytes);
+  copies().push_back({target, source, bytes});
 }
 
 static float decode_fp8(int code) {
@@ -225,11 +250,35 @@ inline float __int_as_float(int value) { return __builtin_bit_cast(float, value)
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
+inline uint32_t __brev(uint32_t bits) {
+  uint32_t reversed = 0;
+  for (int bit = 0; bit < 32; ++bit) reversed |= (bits >> bit & 1) << (31 - bit);
+  return reversed;
+}
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, int shift) {
+  return (uint64_t(high) << 32 | low) >> shift % 32;
+}
+inline uint32_t __funnelshift_lc(uint32_t low, uint32_t high, int shift) {
+  return (uint64_t(high) << 32 | low) << std::min(shift, 32) >> 32;
+}
+inline float __saturatef(float value) { return value > 0 ? std::min(value, 1.f) : 0; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline int atomicAdd(int* counter, int more) { return (*counter += more) - more; }
 inline void atomicOr(uint32_t* word, uint32_t bits) { *word |= bits; }
 
 inline void __syncwarp() { emulation::exchange(0); }
 inline void __syncthreads() { emulation::meet(emulation::blocks[blockIdx.y].meeting); }
+inline int __syncthreads_count(bool vote) {
+  int& votes = emulation::blocks[blockIdx.y].votes;
+  votes = 0;
+  __syncthreads();
+  votes += vote;
+  __syncthreads();
+  const int count = votes;
+  __syncthreads();
+  return count;
+}
 template <class T> T __shfl_sync(uint32_t, T value, int lane) { return emulation::from_lane(value, lane); }
 template <class T> T __shfl_xor_sync(uint32_t, T value, int mask) {
   return emulation::from_lane(value, threadIdx.x % 32 ^ mask);
@@ -244,10 +293,18 @@ inline int __reduce_add_sync(uint32_t, int value) {
   for (int lane = 0; lane < 32; ++lane) sum += lanes[lane];
   return sum;
 }
+inline int __reduce_max_sync(uint32_t, int value) {
+  const uint64_t* lanes = emulation::exchange(value);
+  for (int lane = 0; lane < 32; ++lane) value = std::max(value, int(lanes[lane]));
+  return value;
+}
+inline int __reduce_min_sync(uint32_t, int value) { return ~__reduce_max_sync(0, ~value); }
 inline uint32_t __ballot_sync(uint32_t, bool vote) { return __reduce_add_sync(0, uint32_t(vote) << threadIdx.x % 32); }
 
 inline uint8_t* shared_memory() { return emulation::blocks[blockIdx.y].memory; }
 inline void follow_previous_kernel() {}
+inline void arrive_in_cluster() {}
+inline void wait_in_cluster() { emulation::meet(emulation::cluster); }
 inline void sync_cluster() { emulation::meet(emulation::cluster); }
 template <class T> const T* in_cluster_block(const T* pointer, int rank) {
   return reinterpret_cast<const T*>(emulation::blocks.at(rank).memory +
@@ -255,6 +312,10 @@ template <class T> const T* in_cluster_block(const T* pointer, int rank) {
 }
 template <int> void shrink_registers() {}
 template <int> void grow_registers() {}
+template <class T> T* opaque(T* pointer) { return pointer; }
+inline float4 load_four(const float* source) { return *reinterpret_cast<const float4*>(source); }
+inline void prefetch(const void*, int) {}
+inline void prefetch_line(const void*) {}
 inline float relu(float value) { return value <= 0 ? 0 : value; }
 inline float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 inline uint32_t to_fp8_pair(float low, float high) {
@@ -263,23 +324,28 @@ inline uint32_t to_fp8_pair(float low, float high) {
 
 struct Barrier {
   uint32_t parity;
-  uint16_t expected, arrived;
+  uint8_t expected, arrived;
+  uint16_t awaited_bytes;
 
-  void expect(int arrivals) { *this = {0, uint16_t(arrivals), 0}; }
+  void expect(int arrivals) { *this = {0, uint8_t(arrivals), 0, 0}; }
   void arrive() {
     if (++arrived == expected) arrived = 0, parity ^= 1;
   }
-  void arrive_once_copied() { arrive(); }
+  void arrive_once_copied() { emulation::finish_copies(), arrive(); }
+  void arrive_once_streamed(int bytes) { awaited_bytes = bytes; }
   void wait(int phase) { emulation::wait_while(&parity, phase); }
 };
 
-inline void copy_16_async(void* target, const void* source) {
-  *static_cast<int4*>(target) = *static_cast<const int4*>(source);
+inline void copy_16_async(void* target, const void* source) { emulation::start_copy(target, source, 16); }
+inline void copy_4_async(void* target, const void* source) { emulation::start_copy(target, source, 4); }
+inline void wait_for_copies() { emulation::finish_copies(); }
+inline void publish_shared_memory() {}
+
+inline void stream_async(void* target, const void* source, int bytes, Barrier& barrier) {
+  if ((uintptr_t(target) | uintptr_t(source) | bytes) % 16) __builtin_trap();
+  std::memcpy(target, source, bytes);
+  if ((barrier.awaited_bytes -= bytes) == 0) barrier.arrive();
 }
-inline void copy_4_async(void* target, const void* source) {
-  *static_cast<int*>(target) = *static_cast<const int*>(source);
-}
-inline void wait_for_copies() {}
 
 inline void load_fragment(uint32_t (&words)[4], const void* row) {
   const uint64_t* rows = emulation::exchange(row);

@@ -192,8 +192,41 @@ def test_vllms_layout_aligned_or_not(page_keys, stride, device):
 def test_more_rows_than_one_launch_scores(device, monkeypatch):
     indexer = hopper(device, topk=16)
     scene = Scene(indexer, [90]).fill()
-    monkeypatch.setattr(source, "MOST_SCORED_ROWS", 10)
+    pipeline = indexer._backend._pipeline
+    pipeline._any_scorer = pipeline._any_scorer._replace(most_rows=10)
     scene.check_step("host", [25])
+
+
+def test_more_decodes_than_one_launch_scores(device):
+    requests = source.DECODING_THREADS // 3 + 2
+    indexer = hopper(device, topk=16, num_speculative_tokens=2, max_num_seqs=requests)
+    Scene(indexer, [10 + request % 40 for request in range(requests)]).fill().check_step("host", [3] * requests)
+
+
+@pytest.mark.parametrize(("heads", "tokens", "page_keys"), [(64, 1, 64), (64, 4, 16), (32, 1, 48), (32, 7, 256)])
+def test_decodes_get_the_bits_that_a_prefill_gets(heads, tokens, page_keys, device, monkeypatch):
+    indexer = hopper(device, num_heads=heads, topk=100, block_size=page_keys, num_speculative_tokens=tokens - 1)
+    longest = 50_000 if device == "cpu" else 130_000  # more than 32 steps for a block
+    scene = Scene(indexer, [longest if tokens == 1 else 2001, 101, 7, 193, 1500, 600]).fill()
+    query_lens = [tokens, tokens, 1, max(tokens - 1, 1), 0, tokens]
+    rows, plan = sum(query_lens), scene.plan("host", query_lens)
+    q, weights = scene.queries(rows + 9)
+    pipeline = indexer._backend._pipeline
+    assert pipeline._decode_scorer.kernel == "score_decodes"
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "_any_scorer", None)
+        scene.check(plan, query_lens, q, weights, indexer.select(plan, q[:rows], weights[:rows], scene.cache))
+        alone = indexer.scores(plan, q[:rows], weights[:rows], scene.cache)
+    monkeypatch.setattr(pipeline, "_decode_scorer", None)
+    mixed = indexer.scores(scene.plan("host", [*query_lens[:-1], tokens + 9]), q, weights, scene.cache)
+    assert torch.equal(alone[: rows - tokens].view(torch.int32), mixed[: rows - tokens].view(torch.int32))
+
+
+def test_the_decoding_kernel_takes_rows_of_any_step(device):
+    indexer = hopper(device, num_heads=64, topk=300)
+    pipeline = indexer._backend._pipeline
+    pipeline._any_scorer = pipeline._decode_scorer
+    Scene(indexer, [310, 900]).fill().check_step("host", [21, 9], spare=2)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,166 @@
+// Closes in on a row's cut-off with histograms.
+//
+// Bins of equal width, laid over the scores' own range, nearly always do it in one step. Bins of ordinals take up to
+// three, whatever the scores are.
+
+namespace selection {
+
+constexpr int THREAD_BINS = 8;
+static_assert(BINS / THREAD_BINS == LEAST_SELECTING_THREADS);
+
+DEVICE void clear_bins() {
+  if (threadIdx.x >= BINS / THREAD_BINS) return;
+  int4* own = reinterpret_cast<int4*>(shared().bins) + threadIdx.x;
+  own[0] = own[BINS / THREAD_BINS] = {};
+}
+
+// The bins of two ranks, counted from 1 at the best, in the sum of the blocks' histograms.
+DEVICE Range find_bins(int first_rank, int last_rank, int blocks) {
+  sync(blocks);
+  const int lowest = BINS - THREAD_BINS * int(threadIdx.x + 1);
+  int counts[THREAD_BINS] = {}, own = 0;
+#pragma unroll 2
+  for (int block = 0; block < (lowest >= 0 ? blocks : 0); ++block) {
+    const int4* bins = reinterpret_cast<const int4*>(shared().bins + lowest);
+    if (blocks > 1) bins = in_cluster_block(bins, block);
+#pragma unroll
+    for (int i = 0; i < THREAD_BINS; i += 4) {
+      const int4 four = bins[i / 4];
+      counts[i] += four.x, counts[i + 1] += four.y, counts[i + 2] += four.z, counts[i + 3] += four.w;
+    }
+  }
+#pragma unroll
+  for (int count : counts) own += count;
+  const Prefix prefix = prefix_in_block(own, shared().warp_sums);
+  const int first = min(first_rank, prefix.total), last = min(last_rank, prefix.total);
+  Range& found = shared().found;
+  if (prefix.before < last && prefix.before + own >= first) {
+    int through = prefix.before, top = lowest + THREAD_BINS - 1, bottom = lowest, above = through, reached = through + own;
+#pragma unroll
+    for (int i = THREAD_BINS - 1; i > 0; --i) {
+      through += counts[i];
+      if (through < first) --top, above = through;
+      if (through >= last) ++bottom, reached = min(reached, through);
+    }
+    if (prefix.before < first) found.high = top, found.above = above;
+    if (prefix.before + own >= last) found.low = bottom, found.inside = reached;
+  }
+  sync(blocks);
+  return prefix.total ? Range{found.low, found.high, found.above, found.inside - found.above} : Range{0, 0, 0, 0};
+}
+
+DEVICE void count_ordinals(Scores scores, int stride, int low, uint32_t width, int shift) {
+  const int step = blockDim.x * 4 * stride;
+#pragma unroll 1
+  for (int first = threadIdx.x * 4 / PIECE * PIECE * stride + threadIdx.x * 4 % PIECE; first < scores.count; first += 4 * step) {
+    float4 fours[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (first + i * step < scores.count)
+        fours[i] = *reinterpret_cast<const float4*>(scores.values + first + i * step);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int left = scores.count - first - i * step;
+      if (left <= 0) break;
+      const float values[4] = {fours[i].x, fours[i].y, fours[i].z, fours[i].w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const uint32_t offset = uint32_t(to_ordinal(values[j])) - low;
+        atomicAdd(&shared().bins[j < left && offset <= width ? offset >> shift : BINS], 1);
+      }
+    }
+  }
+}
+
+// Narrows `range` around two ranks, among one piece in `stride` of the blocks' scores. It stops once `enough` or fewer
+// are inside, or nothing more can be gained.
+DEVICE Range narrow(Range range, Scores scores, int stride, int blocks, int first_rank, int last_rank, int enough) {
+  while (true) {
+    const uint32_t width = uint32_t(range.high) - range.low;
+    const int shift = max(32 - __clz(width) - BIN_BITS, 0);
+    clear_bins();
+    __syncthreads();
+    count_ordinals(scores, stride, range.low, width, shift);
+    const Range bins = find_bins(first_rank - range.above, last_rank - range.above, blocks);
+    if (bins.inside == 0) return {range.low, range.high, range.above, 0};
+
+    const uint32_t top = bins.high, bottom = bins.low;
+    range = {int(range.low + (bottom << shift)), int(range.low + min(width, (top << shift) + ((1u << shift) - 1))),
+             range.above + bins.above, bins.inside};
+    const bool all_win = first_rank == last_rank && range.above + range.inside <= last_rank;
+    if (range.inside <= enough || all_win || shift == 0 || top - bottom > BINS / 4) return range;
+  }
+}
+
+// Bins of equal width. Whatever its ends, a higher score never gets a lower bin, and NaN gets the first.
+struct Ruler {
+  float origin, length, reciprocal;
+
+  DEVICE Ruler(int low, int high)
+      : origin(from_ordinal(low)), length(from_ordinal(high) - origin), reciprocal(__fdividef(1, length)) {}
+
+  DEVICE int bin(float value) const {
+    constexpr float WHOLE = 1 << 23;  // from here on, a float's last bit counts ones
+    return __float_as_int(fmaf(__saturatef((value - origin) * reciprocal), BINS - 1, WHOLE)) - __float_as_int(WHOLE);
+  }
+
+  // The ordinals that some bins hold, with a little to spare for rounding.
+  DEVICE Range ordinals(Range bins) const {
+    const auto edge = [&](float bin) { return fmaf(bin * (1.0f / (BINS - 1)), length, origin); };
+    const float low = edge(bins.low - 0.51f), high = edge(bins.high + 0.51f);
+    const bool ordered = low <= high;
+    return {ordered && bins.low > 0 ? to_ordinal(low) : -INFINITE,
+            ordered && bins.high < BINS - 1 ? to_ordinal(high) : INFINITE, bins.above, bins.inside};
+  }
+};
+
+// Counts the block's spans into bins over their own range. Only the warps that are `loaded` have one.
+DEVICE Ruler count_spans(const Span& span, bool loaded) {
+  clear_bins();
+  int low = INFINITE, high = -INFINITE;
+  if (loaded) {
+    float least = from_ordinal(low), most = from_ordinal(high);
+#pragma unroll
+    for (int i = 0; i < 32; i += 8) least = fminf(least, span.values[i]), most = fmaxf(most, span.values[i]);
+    low = __reduce_min_sync(ALL_LANES, to_ordinal(least)), high = __reduce_max_sync(ALL_LANES, to_ordinal(most));
+  }
+  if (lane_index() == 0) shared().warp_lows[threadIdx.x / 32] = low, shared().warp_highs[threadIdx.x / 32] = high;
+  __syncthreads();
+  const int warp = lane_index() & (blockDim.x / 32 - 1);
+  const Ruler ruler(__reduce_min_sync(ALL_LANES, shared().warp_lows[warp]),
+                    __reduce_max_sync(ALL_LANES, shared().warp_highs[warp]));
+  if (loaded) {
+#pragma unroll
+    for (float value : span.values) atomicAdd(&shared().bins[ruler.bin(value)], 1);
+  }
+  return ruler;
+}
+
+// Narrows `range`, whose scores are all in `list`, to the one of rank `topk`, unless too many are close to it.
+// The bins must be clear.
+DEVICE Range find_in_list(Range range, Scores list, int topk) {
+  int above = range.above;
+  Scores few = list;
+  if (list.count > FEW) {
+    const Ruler ruler(range.low, range.high);
+    visit(list.count, [&](int i) { return ruler.bin(list.values[i]); }, [](int, int bin) { atomicAdd(&shared().bins[bin], 1); });
+    const Range bin = find_bins(topk - above, topk - above, 1);
+    if (bin.inside > FEW) return range;
+    visit(list.count, [&](int i) { return list.values[i]; }, [&](int, float value) {
+      if (ruler.bin(value) == bin.low) shared().few[atomicAdd(&shared().tally.few, 1)] = value;
+    });
+    above += bin.above, few = {shared().few, bin.inside};
+    __syncthreads();
+  }
+  if (threadIdx.x < few.count) {
+    const float own = few.values[threadIdx.x];
+    int tied = 0;
+#pragma unroll 4
+    for (int i = 0; i < few.count; ++i) above += few.values[i] > own, tied += few.values[i] == own;
+    if (above < topk && topk <= above + tied) shared().found = {to_ordinal(own), to_ordinal(own), above, tied};
+  }
+  __syncthreads();
+  return shared().found;
+}
+
+}  // namespace selection

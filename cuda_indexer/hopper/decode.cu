@@ -1,0 +1,175 @@
+// Scores rows of which few share a request, where the time goes on reading keys. It gives the bits that score.cu does.
+//
+// Each block takes an equal share of the keys, and holds the queries that see them. Each warp streams 16 keys at a time
+// through a ring of its own, so no warp waits for another's memory. The keys are the first that the L2 cache evicts,
+// which leaves it to the scores.
+
+namespace decoding {
+
+using scoring::Arguments;
+
+constexpr int WARPS = DECODING_THREADS / 32, STEP_KEYS = WARPS * WARP_KEYS;
+constexpr int TILE_VECTORS = 64, TILE_TOKENS = TILE_VECTORS / HEADS, HELD_TOKENS = HELD_VECTORS / HEADS;
+static_assert(WARPS % 4 == 0 && WARP_KEYS == 16, "a warpgroup multiplies 64 keys");
+
+// Adjacent rows of a request are scored together, in the steps of the last, which sees the most keys.
+struct alignas(16) Row {
+  int end, request, steps_before, steps;
+};
+
+struct Shared {
+  uint8_t queries[HELD_VECTORS * DIM];
+  uint8_t keys[WARPS][DECODING_STAGES][WARP_KEYS * DIM];
+  float scales[WARPS][DECODING_STAGES][WARP_KEYS];
+  float weights[HELD_VECTORS];
+  Row rows[DECODING_THREADS];
+  Barrier filled[WARPS][DECODING_STAGES];
+  int warp_sums[32];
+};
+static_assert(sizeof(Shared) <= DECODING_SHARED_BYTES, "the launch must give this much");
+
+DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
+
+// Lane i of each four receives the products of chain i: the even or the odd of 32 heads, as score.cu adds them up.
+DEVICE int chain_of(int vector) { return vector / 32 * 2 + vector % 2; }
+
+DEVICE void fetch_queries(const Arguments& args, int first_row, int rows) {
+  const int64_t first = int64_t(first_row) * HEADS;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < rows * HEADS * 8; i += DECODING_THREADS) {
+    const int vector = i / 8, chunk = i % 8, chain = chain_of(vector), place = vector % 32 / 2;
+    const int column = chain / 4 * TILE_VECTORS + place / 2 * 8 + chain % 4 * 2 + place % 2;
+    copy_16_async(shared().queries + column * DIM + 16 * (chunk ^ column % 8), args.q + first * DIM + 16 * i);
+    if (chunk == 0) copy_4_async(&shared().weights[16 * chain + place], args.weights + first + vector);
+  }
+}
+
+struct Place {
+  const uint8_t* keys;
+  const float* scales;
+};
+
+DEVICE Place locate(const Arguments& args, int listed_page, uint32_t offset) {
+  const uint32_t page = min(max(listed_page, 0), args.pages - 1);
+  return {args.keys + page * args.key_page_stride + offset * DIM, args.scales + page * args.scale_page_stride + offset};
+}
+
+DEVICE void fetch_keys(Place place, int warp, int stage) {
+  Barrier& filled = shared().filled[warp][stage];
+  filled.arrive_once_streamed(WARP_KEYS * (DIM + 4));
+  stream_async(shared().keys[warp][stage], place.keys, WARP_KEYS * DIM, filled);
+  stream_async(shared().scales[warp][stage], place.scales, WARP_KEYS * 4, filled);
+}
+
+// The keys lie as in their page, where eight rows of a fragment would share their banks. So each pair of keys reads its
+// steps in another order, and the lanes put them back.
+DEVICE void take_keys(uint32_t (&keys)[4][4], const uint8_t* stored) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int step = 0; step < 4; ++step)
+    load_fragment(keys[step], stored + lane % 16 * DIM + 32 * (step ^ lane / 2 % 4) + lane / 16 * 16);
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2) {
+    const bool swapped = lane / 8 & distance;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      if (i / 4 & distance) continue;
+      const uint32_t low = keys[i / 4][i % 4], high = keys[i / 4 + distance][i % 4];
+      keys[i / 4][i % 4] = swapped ? high : low, keys[i / 4 + distance][i % 4] = swapped ? low : high;
+    }
+  }
+}
+
+// Scores a warp's keys, of which the lane writes `key`, against each tile of the queries.
+DEVICE void score_tiles(const Arguments& args, const uint32_t (&keys)[4][4], float scale, int key, int first_row,
+                        int stop_row) {
+  const int lane = lane_index(), token = lane % 4 / 2;
+#pragma unroll 1
+  for (int vector = 0, row = first_row; row < stop_row; vector += TILE_VECTORS, row += TILE_TOKENS) {
+    float products[32], chains[2] = {};
+    start_products(products, keys, shared().queries + vector * DIM);
+    alignas(16) float weights[16];
+#pragma unroll
+    for (int i = 0; i < 16; i += 4)
+      *reinterpret_cast<float4*>(weights + i) =
+          *reinterpret_cast<const float4*>(&shared().weights[vector + lane % 4 * 16 + i]);
+    const int end = shared().rows[min(row + token, stop_row - 1)].end;
+    float* out = opaque(args.out + (row + token) * args.out_stride + key);
+    finish_products<0>(products);
+#pragma unroll
+    for (int i = 0; i < 32; ++i)
+      chains[i / 2 % 2] = fmaf(relu(products[i]), weights[i / 4 * 2 + i % 2], chains[i / 2 % 2]);
+    float sum = (lane % 2 ? chains[1] : chains[0]) + __shfl_xor_sync(ALL_LANES, lane % 2 ? chains[0] : chains[1], 1);
+    if (TILE_TOKENS == 1) sum += __shfl_xor_sync(ALL_LANES, sum, 2);
+    if (token < TILE_TOKENS & row + token < stop_row & key < end) *out = sum * scale;
+  }
+}
+
+// Scores `steps` of the keys that `last` sees, from `first_step`. The ring has taken `turns` steps before.
+DEVICE void score_rows(const Arguments& args, int first_row, int stop_row, Row last, int first_step, int steps,
+                       uint32_t turns) {
+  const int warp = warp_index(), lane = lane_index(), first_key = first_step * STEP_KEYS + warp * WARP_KEYS;
+  const int* table = args.block_table + last.request * args.table_width;
+  // Each lane fetches one step in 32, and looks its page up a round early. Past the row's end, it takes the last keys.
+  const auto position = [&](int step) {
+    return uint32_t(args.first_key + min(first_key + (step + lane) * STEP_KEYS, (last.end - 1) & -WARP_KEYS));
+  };
+  int next_page = table[position(0) / args.page_keys];
+  Place place;
+  const auto fetch = [&](int step) {
+    if (step % 32 == 0) {
+      place = locate(args, next_page, position(step) % args.page_keys);
+      next_page = table[position(step + 32) / args.page_keys];
+    }
+    __syncwarp();
+    if (step < steps && step % 32 == lane) fetch_keys(place, warp, (turns + step) % DECODING_STAGES);
+  };
+  __syncthreads();
+  fetch_queries(args, first_row, stop_row - first_row);
+#pragma unroll
+  for (int step = 0; step < DECODING_STAGES; ++step) fetch(step);
+  wait_for_copies();
+  publish_shared_memory();
+  __syncthreads();
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    const int stage = (turns + step) % DECODING_STAGES, own = lane / 4 + lane % 2 * 8;
+    shared().filled[warp][stage].wait((turns + step) / DECODING_STAGES % 2);
+    const float scale = shared().scales[warp][stage][own];
+    uint32_t keys[4][4];
+    take_keys(keys, shared().keys[warp][stage]);
+    fetch(step + DECODING_STAGES);
+    score_tiles(args, keys, scale, first_key + step * STEP_KEYS + own, first_row, stop_row);
+  }
+}
+
+}  // namespace decoding
+
+// It takes a row for each thread at most, and pages of a multiple of WARP_KEYS that start on 16 bytes.
+SHARING_KERNEL(DECODING_THREADS, DECODING_REGISTERS) score_decodes(const scoring::Arguments args) {
+  using namespace decoding;
+  if (lane_index() < DECODING_STAGES) shared().filled[threadIdx.x / 32][lane_index()].expect(1);
+  publish_shared_memory();
+  follow_previous_kernel();
+  const int row = threadIdx.x, end = scoring::scored_keys(args, row), next_end = scoring::scored_keys(args, row + 1);
+  const int request = args.request_ids[min(row, args.rows - 1)];
+  const bool is_last = request != args.request_ids[min(row + 1, args.rows - 1)] || next_end < end;
+  const int steps = is_last ? ceil_div(end, STEP_KEYS) : 0;
+  const Prefix prefix = prefix_in_block(steps, shared().warp_sums);
+  shared().rows[row] = {end, request, prefix.before, steps};
+  const int from = share_start(prefix.total, blockIdx.x), to = share_start(prefix.total, blockIdx.x + 1);
+  if (from == to) return;
+  uint32_t turns = 0;
+#pragma unroll 1
+  for (int last_row = uniform(__syncthreads_count(prefix.before + steps <= from)), done = from; done < to; ++last_row) {
+    const Row last = shared().rows[last_row];
+    if (!last.steps) continue;
+    int first_row = last_row;
+    while (first_row && shared().rows[first_row - 1].end && !shared().rows[first_row - 1].steps) --first_row;
+    const int stop = min(last.steps_before + last.steps, to);
+#pragma unroll 1
+    for (; first_row <= last_row; first_row += HELD_TOKENS, turns += stop - done)
+      score_rows(args, first_row, min(first_row + HELD_TOKENS, last_row + 1), last, done - last.steps_before, stop - done, turns);
+    done = stop;
+  }
+}

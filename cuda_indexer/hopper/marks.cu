@@ -1,0 +1,110 @@
+// A bitmap of a block's selected scores: sweeps set its bits, and it is read out in order.
+
+namespace selection {
+
+constexpr int DENSE_SCORES = 20;  // with one bit set in this many, testing every bit beats searching for them
+
+enum class Marking { ABOVE_AND_LIST, INSIDE, ADD_ABOVE };
+
+// `span` holds the warp's first scores already, if `loaded`.
+DEVICE void sweep(Span& span, bool loaded, Scores scores, int low_ordinal, int high_ordinal, Marking marking) {
+  const float low = from_ordinal(low_ordinal), high = from_ordinal(high_ordinal);
+  int above_count = 0;
+#pragma unroll 1
+  for (int first = warp_index() * SPAN; first < scores.count; first += blockDim.x / 32 * SPAN, loaded = false) {
+    if (!loaded) span.load(scores, first);
+    const int line = first + 32 * lane_index();
+    const uint32_t real = __funnelshift_lc(ALL_LANES, 0, max(scores.count - line, 0));
+    const uint32_t above = span.flags([&](float value) { return value > high; }) & real;
+    uint32_t inside = span.flags([&](float value) { return value >= low; }) & real & ~above;
+    uint32_t& word = bitmap()[uint32_t(line) / 32];
+    word = marking == Marking::INSIDE ? inside : marking == Marking::ADD_ABOVE ? word | above : above;
+    above_count += __popc(above);
+    if (marking != Marking::ABOVE_AND_LIST || !inside) continue;
+    int slot = atomicAdd(&shared().tally.listed, __popc(inside));
+    if (slot + __popc(inside) > LIST) continue;  // a list that overflows is not read
+#pragma unroll 1
+    do {
+      const int bit = 31 - __clz(inside);
+      shared().columns[slot] = line + bit;
+      copy_4_async(&shared().values[slot++], scores.values + line + bit);
+      inside ^= 1u << bit;
+    } while (inside);
+  }
+  if (marking != Marking::ABOVE_AND_LIST) return;
+  above_count = warp_sum(above_count);
+  if (lane_index() == 0) atomicAdd(&shared().tally.above, above_count);
+  wait_for_copies();
+}
+
+DEVICE void sweep_again(Scores scores, int low, int high, Marking marking) {
+  Span span;
+  sweep(span, false, scores, low, high, marking);
+}
+
+// A thread's run of the bitmap's words, and where its bits stand among the block's.
+struct Bits {
+  int first, stop;
+  Prefix prefix;
+};
+
+DEVICE Bits rank_bits(int count) {
+  const int words = ceil_div(count, 32), each = over_power_of_two(words + blockDim.x - 1, blockDim.x);
+  const int first = threadIdx.x * (each + (each > 4 && each % 2 == 0));  // long runs are odd, to spread over the banks
+  const int stop = min(first + each + (each > 4 && each % 2 == 0), words);
+  __syncthreads();
+  int own = 0;
+#pragma unroll 1
+  for (int word = first; word < stop; ++word) own += __popc(bitmap()[word]);
+  return {first, stop, prefix_in_block(own, shared().warp_sums)};
+}
+
+// Marks the scores above `cutoff`, and the first `wanted` of the row that equal it.
+DEVICE void mark_with_ties(Scores own, int cutoff, int wanted, int blocks) {
+  __syncthreads();
+  sweep_again(own, cutoff, cutoff, Marking::INSIDE);
+  const Bits bits = rank_bits(own.count);
+  wanted -= prefix_in_cluster(shared().tied, bits.prefix.total, blocks).before + bits.prefix.before;
+#pragma unroll 1
+  for (int word = bits.first; word < bits.stop; ++word) {
+    uint32_t dropped = bitmap()[word];
+#pragma unroll 1
+    for (; dropped && wanted > 0; --wanted) dropped &= dropped - 1;
+    bitmap()[word] ^= dropped;
+  }
+  __syncthreads();
+  sweep_again(own, cutoff, cutoff, Marking::ADD_ABOVE);
+}
+
+struct Listed {
+  float value;
+  uint32_t column;
+};
+
+DEVICE void mark_listed(float cutoff) {
+  visit(shared().tally.listed, [](int i) { return Listed{shared().values[i], uint32_t(shared().columns[i])}; }, [&](int, Listed listed) {
+    if (listed.value >= cutoff) atomicOr(&bitmap()[listed.column / 32], 1u << listed.column % 32);
+  });
+}
+
+// Turns the block's bits into `shared().columns`, ascending, and returns how many there are. A barrier must follow.
+DEVICE int list_marked(int count) {
+  const Bits bits = rank_bits(count);
+  const bool dense = bits.prefix.total * DENSE_SCORES >= count;
+  int* next = shared().columns + bits.prefix.before;
+#pragma unroll 1
+  for (int word = bits.first; word < bits.stop; ++word) {
+    uint32_t left = bitmap()[word];
+    if (dense) {
+#pragma unroll
+      for (int bit = 0; bit < 32; ++bit)
+        if (left >> bit & 1) *next++ = 32 * word + bit;
+    } else {
+#pragma unroll 1
+      for (; left; left &= left - 1) *next++ = 32 * word + __ffs(left) - 1;
+    }
+  }
+  return bits.prefix.total;
+}
+
+}  // namespace selection

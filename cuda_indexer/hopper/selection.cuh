@@ -1,0 +1,112 @@
+// What the steps of selection share. select.cu tells how they fit together.
+
+namespace selection {
+
+constexpr int BIN_BITS = 11, BINS = 1 << BIN_BITS;
+constexpr int PIECE = 8;  // adjacent scores in a sample: one sector of memory
+constexpr int FEW = 64;   // scores that are ranked by comparing each with each
+constexpr int INFINITE = 0x7F800000, NOT_A_NUMBER = 0x7FC00000;
+
+// Scores that start on 16 bytes, and may be read up to the next 16.
+struct Scores {
+  const float* values;
+  int count;
+};
+
+// The ordinals, or the bins, from `low` to `high`, with how many scores lie above and inside them.
+struct alignas(16) Range {
+  int low = -INFINITE, high = INFINITE, above = 0, inside = 0;
+};
+
+struct Tally {
+  int above, listed, few;
+};
+
+// A bitmap follows it and, in a cluster, room for every block's list together.
+struct alignas(16) Shared {
+  int bins[BINS + 4];  // scores out of range are counted past the end, which spares a branch
+  float values[LIST];
+  int columns[LIST];
+  float few[FEW];
+  int warp_sums[32], warp_lows[32], warp_highs[32];
+  Range found;
+  Tally tally;
+  int tied, kept;
+};
+static_assert(sizeof(Shared) <= SELECTION_SHARED_BYTES, "the launch must give this much");
+
+DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
+DEVICE uint32_t* bitmap() { return reinterpret_cast<uint32_t*>(&shared() + 1); }
+
+// Consecutive floats get consecutive integers, and both zeros get 0. NaN lies beyond the infinities.
+DEVICE int to_ordinal(float value) {
+  const int bits = __float_as_int(value);
+  return bits < 0 ? 0x80000000u - bits : bits;
+}
+
+DEVICE float from_ordinal(int ordinal) { return __int_as_float(ordinal < 0 ? -ordinal | 0x80000000 : ordinal); }
+
+DEVICE void sync(int blocks) {
+  if (blocks > 1) sync_cluster();
+  else __syncthreads();
+}
+
+DEVICE Prefix prefix_in_cluster(int& mailbox, int value, int blocks) {
+  if (blocks == 1) return {0, value};
+  if (threadIdx.x == 0) mailbox = value;
+  sync_cluster();
+  return prefix_at(lane_index() < blocks ? *in_cluster_block(&mailbox, lane_index()) : 0, blockIdx.y);
+}
+
+// The block calls `use(i, read(i))` for each i below `count`, with four reads under way in a thread.
+template <class Read, class Use> DEVICE void visit(int count, Read read, Use use) {
+#pragma unroll 1
+  for (int first = threadIdx.x; first < count; first += 4 * blockDim.x) {
+    decltype(read(0)) values[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = read(min(int(first + i * blockDim.x), count - 1));
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (first + i * blockDim.x < count) use(first + i * blockDim.x, values[i]);
+  }
+}
+
+// SPAN scores in a warp's registers. Eight lanes hold eight lines of 32, each lane four scores of each line.
+struct Span {
+  float values[32];
+
+  // Takes one piece in `stride`, and `first` counts those alone. Up to 3 stale values follow the last, and then NaN.
+  DEVICE void load(Scores scores, int first, int stride = 1) {
+    const int lane = lane_index(), own = (first + lane / 8 * 256 + lane % 8 * 4 / PIECE * PIECE) * stride + lane * 4 % PIECE;
+    const float* source = opaque(scores.values + own);
+#pragma unroll
+    for (int line = 0; line < 8; ++line) {
+      const float nan = __int_as_float(NOT_A_NUMBER);
+      float4 four = {nan, nan, nan, nan};
+      if (32 * line * stride < scores.count - own) four = load_four(source);
+      source += 32 * stride;
+      values[4 * line] = four.x, values[4 * line + 1] = four.y;
+      values[4 * line + 2] = four.z, values[4 * line + 3] = four.w;
+    }
+  }
+
+  // Lane i receives a bit for each score of line i.
+  template <class Test> DEVICE uint32_t flags(Test test) const {
+    // They are summed into the mantissas of 2^23, since the integer unit is half as fast, and busy comparing.
+    float halves[2] = {1 << 23, 1 << 23};
+#pragma unroll
+    for (int i = 0; i < 32; ++i) halves[i / 16] = fmaf(float(test(values[i])), float(1 << i % 16), halves[i / 16]);
+    uint32_t word = __float_as_int(halves[0]) & 0xFFFF | __float_as_int(halves[1]) << 16;
+#pragma unroll
+    for (int distance = 1; distance < 8; distance *= 2) {
+      const uint32_t lower = 0xFFFFFFFF / ((1 << 4 * distance) + 1), other = __shfl_xor_sync(ALL_LANES, word, distance);
+      const bool upper = lane_index() & distance;
+      const uint32_t kept = upper ? ~lower : lower;
+      word = word & kept | __funnelshift_r(other, other, upper ? 4 * distance : 32 - 4 * distance) & ~kept;
+    }
+    return word;
+  }
+};
+static_assert(SPAN == 32 * 32);
+
+}  // namespace selection
