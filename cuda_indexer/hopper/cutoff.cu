@@ -94,28 +94,29 @@ DEVICE Range narrow(Range range, Scores scores, int stride, int blocks, int firs
 
 // Bins of equal width. Whatever its ends, a higher score never gets a lower bin, and NaN gets the first.
 struct Ruler {
+  static constexpr int LAST_BYTE = 4 * BINS - 1;  // it measures in bytes of the bins, which spares a shift
   float origin, length, reciprocal;
 
-  DEVICE Ruler(int low, int high)
-      : origin(from_ordinal(low)), length(from_ordinal(high) - origin), reciprocal(__fdividef(1, length)) {}
+  DEVICE Ruler(int low, int high, float stretch = 1)
+      : origin(from_ordinal(low)), length(stretch * (from_ordinal(high) - origin)), reciprocal(__fdividef(1, length)) {}
 
   DEVICE int bin(float value) const {
-    constexpr float WHOLE = 1 << 23;  // from here on, a float's last bit counts ones
-    return __float_as_int(fmaf(__saturatef((value - origin) * reciprocal), BINS - 1, WHOLE)) - __float_as_int(WHOLE);
+    // From 2^23 on, a float's last bit counts ones.
+    return (__float_as_int(fmaf(__saturatef((value - origin) * reciprocal), LAST_BYTE, 1 << 23)) & LAST_BYTE) / 4;
   }
 
   // The ordinals that some bins hold, with a little to spare for rounding.
   DEVICE Range ordinals(Range bins) const {
-    const auto edge = [&](float bin) { return fmaf(bin * (1.0f / (BINS - 1)), length, origin); };
-    const float low = edge(bins.low - 0.51f), high = edge(bins.high + 0.51f);
+    const auto edge = [&](float byte) { return fmaf(byte * (1.0f / LAST_BYTE), length, origin); };
+    const float low = edge(4 * bins.low - 0.55f), high = edge(4 * bins.high + 3.55f);
     const bool ordered = low <= high;
     return {ordered && bins.low > 0 ? to_ordinal(low) : -INFINITE,
             ordered && bins.high < BINS - 1 ? to_ordinal(high) : INFINITE, bins.above, bins.inside};
   }
 };
 
-// Counts the block's spans into bins over their own range. Only the warps that are `loaded` have one.
-DEVICE Ruler count_spans(const Span& span, bool loaded) {
+// Counts the block's spans into bins over `stretch` times the range of some of their scores. Only the warps that are `loaded` have one.
+DEVICE Ruler count_spans(const Span& span, bool loaded, float stretch) {
   clear_bins();
   int low = INFINITE, high = -INFINITE;
   if (loaded) {
@@ -128,7 +129,7 @@ DEVICE Ruler count_spans(const Span& span, bool loaded) {
   __syncthreads();
   const int warp = lane_index() & (blockDim.x / 32 - 1);
   const Ruler ruler(__reduce_min_sync(ALL_LANES, shared().warp_lows[warp]),
-                    __reduce_max_sync(ALL_LANES, shared().warp_highs[warp]));
+                    __reduce_max_sync(ALL_LANES, shared().warp_highs[warp]), stretch);
   if (loaded) {
 #pragma unroll
     for (float value : span.values) atomicAdd(&shared().bins[ruler.bin(value)], 1);
@@ -143,12 +144,13 @@ DEVICE Range find_in_list(Range range, Scores list, int topk) {
   Scores few = list;
   if (list.count > FEW) {
     const Ruler ruler(range.low, range.high);
-    visit(list.count, [&](int i) { return ruler.bin(list.values[i]); }, [](int, int bin) { atomicAdd(&shared().bins[bin], 1); });
+#pragma unroll 1
+    for (int i = threadIdx.x; i < list.count; i += blockDim.x) atomicAdd(&shared().bins[ruler.bin(list.values[i])], 1);
     const Range bin = find_bins(topk - above, topk - above, 1);
     if (bin.inside > FEW) return range;
-    visit(list.count, [&](int i) { return list.values[i]; }, [&](int, float value) {
-      if (ruler.bin(value) == bin.low) shared().few[atomicAdd(&shared().tally.few, 1)] = value;
-    });
+#pragma unroll 1
+    for (int i = threadIdx.x; i < list.count; i += blockDim.x)
+      if (ruler.bin(list.values[i]) == bin.low) shared().few[atomicAdd(&shared().tally.few, 1)] = list.values[i];
     above += bin.above, few = {shared().few, bin.inside};
     __syncthreads();
   }

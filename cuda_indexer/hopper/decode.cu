@@ -138,8 +138,8 @@ DEVICE void score_rows(const Arguments& args, int first_row, int stop_row, Row l
     const float scale = shared().scales[warp][stage][own];
     uint32_t keys[4][4];
     take_keys(keys, shared().keys[warp][stage]);
-    fetch(step + DECODING_STAGES);
     score_tiles(args, keys, scale, first_key + step * STEP_KEYS + own, first_row, stop_row);
+    fetch(step + DECODING_STAGES);  // no sooner: a copy can overtake reads whose results have not been used
   }
 }
 

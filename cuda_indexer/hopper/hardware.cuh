@@ -54,13 +54,17 @@ template <class T> DEVICE T* opaque(T* pointer) {
   return pointer;
 }
 
-DEVICE float4 load_four(const float* source) { return *reinterpret_cast<const float4*>(source); }
-
-DEVICE void prefetch(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}
-
 DEVICE void prefetch_line(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
+// Adds the value of the lane `distance` before, if there is one. The shuffle itself says so, which spares a comparison.
+DEVICE int add_earlier_lane(int value, int distance) {
+  asm volatile(
+      "{ .reg .pred real; .reg .s32 earlier; shfl.sync.up.b32 earlier|real, %0, %1, 0, -1; "
+      "@real add.s32 %0, %0, earlier; }"
+      : "+r"(value)
+      : "r"(distance));
+  return value;
+}
 
 // Unlike fmaxf, this keeps NaN.
 DEVICE float relu(float value) {

@@ -6,40 +6,50 @@ constexpr int DENSE_SCORES = 20;  // with one bit set in this many, testing ever
 
 enum class Marking { ABOVE_AND_LIST, INSIDE, ADD_ABOVE };
 
-// `span` holds the warp's first scores already, if `loaded`.
-DEVICE void sweep(Span& span, bool loaded, Scores scores, int low_ordinal, int high_ordinal, Marking marking) {
-  const float low = from_ordinal(low_ordinal), high = from_ordinal(high_ordinal);
-  int above_count = 0;
-#pragma unroll 1
-  for (int first = warp_index() * SPAN; first < scores.count; first += blockDim.x / 32 * SPAN, loaded = false) {
-    if (!loaded) span.load(scores, first);
-    const int line = first + 32 * lane_index();
-    const uint32_t real = __funnelshift_lc(ALL_LANES, 0, max(scores.count - line, 0));
-    const uint32_t above = span.flags([&](float value) { return value > high; }) & real;
-    uint32_t inside = span.flags([&](float value) { return value >= low; }) & real & ~above;
-    uint32_t& word = bitmap()[uint32_t(line) / 32];
-    word = marking == Marking::INSIDE ? inside : marking == Marking::ADD_ABOVE ? word | above : above;
-    above_count += __popc(above);
-    if (marking != Marking::ABOVE_AND_LIST || !inside) continue;
+// Marks the span that starts at `first`, and returns how many of the lane's scores lie above the range.
+DEVICE int mark_span(const Span& span, int first, Scores scores, Range range, Marking marking) {
+  const float low = from_ordinal(range.low), high = from_ordinal(range.high);
+  const int line = first + 32 * lane_index();
+  const uint32_t real = __funnelshift_lc(ALL_LANES, 0, max(scores.count - line, 0));
+  const uint32_t above = span.flags([&](float value) { return value > high; }) & real;
+  uint32_t inside = span.flags([&](float value) { return value >= low; }) & real & ~above;
+  uint32_t& word = bitmap()[uint32_t(line) / 32];
+  word = marking == Marking::INSIDE ? inside : marking == Marking::ADD_ABOVE ? word | above : above;
+  if (marking == Marking::ABOVE_AND_LIST && inside) {
+    const float* values = opaque(scores.values + line);
     int slot = atomicAdd(&shared().tally.listed, __popc(inside));
-    if (slot + __popc(inside) > LIST) continue;  // a list that overflows is not read
+    if (slot + __popc(inside) > LIST) inside = 0;  // a list that overflows is not read
 #pragma unroll 1
-    do {
-      const int bit = 31 - __clz(inside);
+    while (inside) {
+      const uint32_t bit = 31 - __clz(inside);
       shared().columns[slot] = line + bit;
-      copy_4_async(&shared().values[slot++], scores.values + line + bit);
+      copy_4_async(&shared().values[slot++], values + bit);
       inside ^= 1u << bit;
-    } while (inside);
+    }
+  }
+  return __popc(above);
+}
+
+// `span` holds the warp's first scores already, which are its only ones if the row is HELD.
+template <bool HELD> DEVICE void sweep(Span& span, Scores scores, Range range, Marking marking) {
+  int above = 0;
+#pragma unroll 1
+  for (int first = warp_index() * SPAN; first < scores.count;) {
+    above += mark_span(span, first, scores, range, marking);
+    first += held_scores();
+    if (HELD || first >= scores.count) break;
+    span.load(scores, first);
   }
   if (marking != Marking::ABOVE_AND_LIST) return;
-  above_count = warp_sum(above_count);
-  if (lane_index() == 0) atomicAdd(&shared().tally.above, above_count);
+  above = warp_sum(above);
+  if (lane_index() == 0) atomicAdd(&shared().tally.above, above);
   wait_for_copies();
 }
 
-DEVICE void sweep_again(Scores scores, int low, int high, Marking marking) {
+DEVICE void sweep_again(Scores scores, Range range, Marking marking) {
   Span span;
-  sweep(span, false, scores, low, high, marking);
+  span.load(scores, warp_index() * SPAN);
+  sweep<false>(span, scores, range, marking);
 }
 
 // A thread's run of the bitmap's words, and where its bits stand among the block's.
@@ -62,7 +72,7 @@ DEVICE Bits rank_bits(int count) {
 // Marks the scores above `cutoff`, and the first `wanted` of the row that equal it.
 DEVICE void mark_with_ties(Scores own, int cutoff, int wanted, int blocks) {
   __syncthreads();
-  sweep_again(own, cutoff, cutoff, Marking::INSIDE);
+  sweep_again(own, {cutoff, cutoff}, Marking::INSIDE);
   const Bits bits = rank_bits(own.count);
   wanted -= prefix_in_cluster(shared().tied, bits.prefix.total, blocks).before + bits.prefix.before;
 #pragma unroll 1
@@ -73,18 +83,36 @@ DEVICE void mark_with_ties(Scores own, int cutoff, int wanted, int blocks) {
     bitmap()[word] ^= dropped;
   }
   __syncthreads();
-  sweep_again(own, cutoff, cutoff, Marking::ADD_ABOVE);
+  sweep_again(own, {cutoff, cutoff}, Marking::ADD_ABOVE);
 }
 
-struct Listed {
-  float value;
-  uint32_t column;
-};
+DEVICE void mark(uint32_t column) { atomicOr(&bitmap()[column / 32], 1u << column % 32); }
 
 DEVICE void mark_listed(float cutoff) {
-  visit(shared().tally.listed, [](int i) { return Listed{shared().values[i], uint32_t(shared().columns[i])}; }, [&](int, Listed listed) {
-    if (listed.value >= cutoff) atomicOr(&bitmap()[listed.column / 32], 1u << listed.column % 32);
-  });
+#pragma unroll 1
+  for (int i = threadIdx.x; i < shared().tally.listed; i += blockDim.x) {
+    const int column = shared().columns[i];
+    if (shared().values[i] >= cutoff) mark(column);
+  }
+}
+
+// As `mark_with_ties`, where FEW at most are tied, and all are listed.
+DEVICE void mark_listed_with_ties(float cutoff, int wanted, int blocks) {
+  int& count = shared().tally.few;
+  if (threadIdx.x == 0) count = 0;
+  __syncthreads();
+#pragma unroll 1
+  for (int i = threadIdx.x; i < shared().tally.listed; i += blockDim.x) {
+    if (shared().values[i] > cutoff) mark(shared().columns[i]);
+    if (shared().values[i] == cutoff) shared().tied_columns[atomicAdd(&count, 1)] = shared().columns[i];
+  }
+  __syncthreads();
+  wanted -= prefix_in_cluster(shared().tied, count, blocks).before;
+  if (threadIdx.x >= count) return;
+  const int own = shared().tied_columns[threadIdx.x];
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) wanted -= shared().tied_columns[i] < own;
+  if (wanted > 0) mark(own);
 }
 
 // Turns the block's bits into `shared().columns`, ascending, and returns how many there are. A barrier must follow.

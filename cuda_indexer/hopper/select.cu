@@ -9,8 +9,8 @@
 namespace selection {
 
 constexpr int MOST_SAMPLE_STRIDE = 32, LEAST_SAMPLE_RANK = 32;
-constexpr int PREFETCH_ROWS = 0;
 constexpr float SAMPLE_DEVIATIONS = 4;
+constexpr float SAMPLE_STRETCH = 2;  // a sample's ranks may lie above the scores that its bins are laid over
 
 struct Arguments {
   float* scores;  // where there are several windows, `depth` positions and `depth` scores precede each row
@@ -32,7 +32,7 @@ struct Part {
   DEVICE Part(const Arguments& args, int seen) {
     carried = args.first_key ? args.depth : 0;
     row = {args.scores + own_row() * args.score_stride - carried, carried + min(seen, args.stop_key) - args.first_key};
-    blocks = row.count > LONGEST_UNSHARED ? gridDim.y : 1;
+    blocks = row.count > held_scores() ? gridDim.y : 1;
     const int length = over_power_of_two(ceil_div(row.count, SPAN) + blocks - 1, blocks) * SPAN;
     start = blockIdx.y * length;
     own = {row.values + start, max(min(row.count - start, length), 0)};
@@ -49,8 +49,8 @@ struct Sample {
 };
 
 DEVICE Sample choose_sample(int count, int topk) {
-  const int held = 32 * blockDim.x, most = min(topk / LEAST_SAMPLE_RANK, MOST_SAMPLE_STRIDE);
-  if (count <= held || most < 2) return {1, topk, topk + 3};  // 3, for a span's stale values
+  const int held = held_scores(), most = min(topk / LEAST_SAMPLE_RANK, MOST_SAMPLE_STRIDE);
+  if (count <= held || most < 2) return {1, topk, topk};
   const int fitting = 2 << (31 - __clz(over_power_of_two(count - 1, held)));
   const int stride = min(max(fitting, USUAL_SAMPLE_STRIDE), 1 << (31 - __clz(most)));
   const int rank = over_power_of_two(topk, stride), margin = int(SAMPLE_DEVIATIONS * rank * rsqrtf(rank));
@@ -98,22 +98,22 @@ struct Progress {
 };
 
 // Sets the bits of the row's best `topk` that lie in the block's part, or says how far it got.
-DEVICE bool mark_quickly(const Part& part, int topk, Progress& progress) {
-  const Sample sample = choose_sample(part.row.count, topk);
+template <bool HELD> DEVICE bool mark_quickly(const Part& part, int topk, Progress& progress) {
+  const Sample sample = HELD ? Sample{1, topk, topk + STALE_SCORES} : choose_sample(part.row.count, topk);
   if (threadIdx.x == 0) shared().tally = {};
   const int first = warp_index() * SPAN;
   const bool loaded = first * sample.stride < part.row.count;
   follow_previous_kernel();
   STAMP(1);
-  if (part.row.count > 32 * blockDim.x * sample.stride) return false;
+  if (!HELD && part.row.count > held_scores() * sample.stride) return false;
   Span span;
   if (loaded) span.load(part.row, first, sample.stride);
-  const Ruler ruler = count_spans(span, loaded);
-  if (sample.stride > 1 || part.blocks > 1) span.load(part.own, first);
+  const Ruler ruler = count_spans(span, loaded, HELD ? 1 : SAMPLE_STRETCH);
+  if (!HELD) span.load(part.own, first);
   Range range = ruler.ordinals(find_bins(sample.first_rank, sample.last_rank, 1));
   STAMP(2);
   if (range.inside > sample.most_inside()) return false;
-  sweep(span, true, part.own, range.low, range.high, Marking::ABOVE_AND_LIST);
+  sweep<HELD>(span, part.own, range, Marking::ABOVE_AND_LIST);
   STAMP(3);
   const bool proven = prove(range, true, part, topk);
   STAMP(4);
@@ -136,19 +136,28 @@ DEVICE void mark_surely(const Part& part, int topk, Progress progress) {
     if (progress.sampled || sample.stride == 1) sample = {1, topk, topk};
     range = narrow(range, part.own, sample.stride, part.blocks, sample.first_rank, sample.last_rank, sample.most_inside());
     if (sample.stride == 1 && range.inside > LIST) break;
-    sweep_again(part.own, range.low, range.high, Marking::ABOVE_AND_LIST);
+    sweep_again(part.own, range, Marking::ABOVE_AND_LIST);
     progress.proven = prove(range, sample.stride > 1, part, topk);
   }
   if (range.inside <= LIST && range.above + range.inside > topk && range.low != range.high)
     range = narrow(range, {part.list, range.inside}, 1, 1, topk, topk, 0);
-  if (range.above + range.inside > topk) mark_with_ties(part.own, range.low, topk - range.above, part.blocks);
-  else mark_listed(from_ordinal(range.low));
+  if (range.above + range.inside <= topk) mark_listed(from_ordinal(range.low));
+  else if (range.inside <= FEW) mark_listed_with_ties(from_ordinal(range.low), topk - range.above, part.blocks);
+  else mark_with_ties(part.own, range.low, topk - range.above, part.blocks);
 }
 
 // Writes `value(i)` to the places from `first` to `stop` of the block's row of the result.
 template <class Value> DEVICE void write_places(const Arguments& args, int first, int stop, Value value) {
-  int* out = opaque(args.out + own_row() * args.out_row_stride + first * args.out_column_stride);
-  visit(stop - first, value, [&](uint32_t i, int position) { out[i * args.out_column_stride] = position; });
+  int* out = args.out + own_row() * args.out_row_stride + first * args.out_column_stride;
+  const int count = stop - first;
+  if (args.out_column_stride == 1 && (reinterpret_cast<uint64_t>(out) | 4 * count) % 16 == 0) {
+#pragma unroll 1
+    for (int i = 4 * threadIdx.x; i < count; i += 4 * blockDim.x)
+      *reinterpret_cast<int4*>(out + i) = {value(i), value(i + 1), value(i + 2), value(i + 3)};
+  } else {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += blockDim.x) out[i * args.out_column_stride] = value(i);
+  }
 }
 
 // Writes the marked scores' positions out or, if a window follows, with the scores before it.
@@ -191,6 +200,14 @@ DEVICE_CALL void finish_surely(const Arguments& args, Progress progress) {
   write_marked(args, part);
 }
 
+// A row that is HELD in one block's registers gets code of its own, which is half as long.
+template <bool HELD> DEVICE void select_row(const Arguments& args, Part part) {
+  if (HELD) part.own = part.row, part.blocks = 1, part.start = 0, part.list = shared().values;
+  Progress progress = {};
+  if (mark_quickly<HELD>(part, args.topk, progress)) write_marked(args, part);
+  else finish_surely(args, progress);
+}
+
 }  // namespace selection
 
 KERNEL(1024) select_best(const __grid_constant__ selection::Arguments args) {
@@ -207,9 +224,6 @@ KERNEL(1024) select_best(const __grid_constant__ selection::Arguments args) {
   }
   const Part part(args, seen);
   if (blockIdx.y >= part.blocks) return;
-  if (PREFETCH_ROWS && threadIdx.x == 0 && own_row() >= PREFETCH_ROWS && part.row.count <= 32 * blockDim.x)
-    prefetch(part.row.values - PREFETCH_ROWS * args.score_stride, 4 * part.row.count & -16);
-  Progress progress = {};
-  if (mark_quickly(part, args.topk, progress)) write_marked(args, part);
-  else finish_surely(args, progress);
+  if (part.row.count <= held_scores()) select_row<true>(args, part);
+  else select_row<false>(args, part);
 }

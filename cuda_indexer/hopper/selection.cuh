@@ -5,6 +5,7 @@ namespace selection {
 constexpr int BIN_BITS = 11, BINS = 1 << BIN_BITS;
 constexpr int PIECE = 8;  // adjacent scores in a sample: one sector of memory
 constexpr int FEW = 64;   // scores that are ranked by comparing each with each
+constexpr int STALE_SCORES = 3;  // that may be read past a row's end
 constexpr int INFINITE = 0x7F800000, NOT_A_NUMBER = 0x7FC00000;
 
 // Scores that start on 16 bytes, and may be read up to the next 16.
@@ -28,6 +29,7 @@ struct alignas(16) Shared {
   float values[LIST];
   int columns[LIST];
   float few[FEW];
+  int tied_columns[FEW];
   int warp_sums[32], warp_lows[32], warp_highs[32];
   Range found;
   Tally tally;
@@ -58,36 +60,26 @@ DEVICE Prefix prefix_in_cluster(int& mailbox, int value, int blocks) {
   return prefix_at(lane_index() < blocks ? *in_cluster_block(&mailbox, lane_index()) : 0, blockIdx.y);
 }
 
-// The block calls `use(i, read(i))` for each i below `count`, with four reads under way in a thread.
-template <class Read, class Use> DEVICE void visit(int count, Read read, Use use) {
-#pragma unroll 1
-  for (int first = threadIdx.x; first < count; first += 4 * blockDim.x) {
-    decltype(read(0)) values[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = read(min(int(first + i * blockDim.x), count - 1));
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      if (first + i * blockDim.x < count) use(first + i * blockDim.x, values[i]);
-  }
-}
-
 // SPAN scores in a warp's registers. Eight lanes hold eight lines of 32, each lane four scores of each line.
 struct Span {
   float values[32];
 
-  // Takes one piece in `stride`, and `first` counts those alone. Up to 3 stale values follow the last, and then NaN.
+  // Takes one piece in `stride`, and `first` counts those alone. Stale scores follow the last, and then NaN.
   DEVICE void load(Scores scores, int first, int stride = 1) {
     const int lane = lane_index(), own = (first + lane / 8 * 256 + lane % 8 * 4 / PIECE * PIECE) * stride + lane * 4 % PIECE;
     const float* source = opaque(scores.values + own);
+    const auto load_lines = [&](bool whole) {
 #pragma unroll
-    for (int line = 0; line < 8; ++line) {
-      const float nan = __int_as_float(NOT_A_NUMBER);
-      float4 four = {nan, nan, nan, nan};
-      if (32 * line * stride < scores.count - own) four = load_four(source);
-      source += 32 * stride;
-      values[4 * line] = four.x, values[4 * line + 1] = four.y;
-      values[4 * line + 2] = four.z, values[4 * line + 3] = four.w;
-    }
+      for (int line = 0; line < 8; ++line, source += 32 * stride) {
+        const float nan = __int_as_float(NOT_A_NUMBER);
+        float4 four = {nan, nan, nan, nan};
+        if (whole || 32 * line * stride < scores.count - own) four = *reinterpret_cast<const float4*>(source);
+        values[4 * line] = four.x, values[4 * line + 1] = four.y;
+        values[4 * line + 2] = four.z, values[4 * line + 3] = four.w;
+      }
+    };
+    if ((first + SPAN) * stride <= scores.count) load_lines(true);
+    else load_lines(false);
   }
 
   // Lane i receives a bit for each score of line i.
@@ -108,5 +100,7 @@ struct Span {
   }
 };
 static_assert(SPAN == 32 * 32);
+
+DEVICE int held_scores() { return blockDim.x / 32 * SPAN; }  // in a block's registers
 
 }  // namespace selection

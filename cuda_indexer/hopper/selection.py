@@ -1,6 +1,6 @@
 """What the selection kernel needs in scratch, and how many threads a row gets."""
 
-from dsa_indexer.cuda.hopper.source import LIST, LONGEST_UNSHARED, SELECTION_SHARED_BYTES, SPAN, Grid
+from dsa_indexer.cuda.hopper.source import LIST, SELECTION_SHARED_BYTES, SPAN, Grid
 from dsa_indexer.intmath import ceil_div, round_up
 
 CLUSTER_SIZES = (8, 4, 2)
@@ -28,14 +28,14 @@ class HopperSelector:
 
 def cluster_grid(rows: int, keys: int, blocks: int, threads: int = MOST_THREADS) -> tuple[Grid, int]:
     """The grid for rows of up to `keys`, and the words in each block's bitmap."""
-    bitmap_words = max(ceil_div(keys, blocks * SPAN) * SPAN, min(round_up(keys, SPAN), LONGEST_UNSHARED)) // 32
+    bitmap_words = max(ceil_div(keys, blocks * SPAN) * SPAN, min(round_up(keys, SPAN), threads // 32 * SPAN)) // 32
     pool_words = LIST if blocks > 1 else 0
     return (rows, blocks, threads, SELECTION_SHARED_BYTES + 4 * (bitmap_words + pool_words)), bitmap_words
 
 
 def choose_grid(rows: int, keys: int, multiprocessors: int, clusters_at_once: dict[int, int]) -> tuple[Grid, int]:
     """Few rows get a cluster each, and many get small blocks."""
-    for blocks in CLUSTER_SIZES if keys > LONGEST_UNSHARED else ():
+    for blocks in CLUSTER_SIZES if keys > 16384 else ():
         if rows <= clusters_at_once[blocks] and keys >= blocks * LEAST_KEYS_PER_BLOCK:
             return cluster_grid(rows, keys, blocks)
     for threads, widest in BLOCK_SIZES:

@@ -33,10 +33,9 @@ HELD_VECTORS = 256  # its tokens times heads
 DECODING_SHARED_BYTES = 132 * (HELD_VECTORS + DECODING_THREADS // 32 * DECODING_STAGES * WARP_KEYS) + 16 * DECODING_THREADS + DECODING_THREADS // 4 * DECODING_STAGES + 128
 LEAST_SELECTING_THREADS = 256
 USUAL_SAMPLE_STRIDE = 16
-SELECTION_SHARED_BYTES = 41664  # before the bitmap
+SELECTION_SHARED_BYTES = 41920  # before the bitmap
 LIST = 4096  # scores near the cut-off that a block can hold; also the largest k
 SPAN = 1024  # scores that a warp marks at once
-LONGEST_UNSHARED = 16384  # a cluster leaves a row this short to one block
 
 
 def text(heads: int, files: tuple[str, ...] = FILES) -> str:
@@ -61,7 +60,6 @@ def text(heads: int, files: tuple[str, ...] = FILES) -> str:
         "DECODING_SHARED_BYTES": DECODING_SHARED_BYTES,
         "LEAST_SELECTING_THREADS": LEAST_SELECTING_THREADS,
         "USUAL_SAMPLE_STRIDE": USUAL_SAMPLE_STRIDE,
-        "LONGEST_UNSHARED": LONGEST_UNSHARED,
     }
     folder = resources.files("dsa_indexer.cuda.hopper")
     definitions = [f"constexpr auto {name} = {value};" for name, value in constants.items()]

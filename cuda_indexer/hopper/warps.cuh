@@ -21,10 +21,7 @@ DEVICE int warp_sum(int value) { return __reduce_add_sync(ALL_LANES, value); }
 
 DEVICE int sum_through_lane(int value) {
 #pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int earlier = __shfl_up_sync(ALL_LANES, value, distance);
-    if (lane_index() >= distance) value += earlier;
-  }
+  for (int distance = 1; distance < 32; distance *= 2) value = add_earlier_lane(value, distance);
   return value;
 }
 

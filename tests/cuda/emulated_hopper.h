@@ -283,9 +283,9 @@ template <class T> T __shfl_sync(uint32_t, T value, int lane) { return emulation
 template <class T> T __shfl_xor_sync(uint32_t, T value, int mask) {
   return emulation::from_lane(value, threadIdx.x % 32 ^ mask);
 }
-template <class T> T __shfl_up_sync(uint32_t, T value, int distance) {
-  const int lane = threadIdx.x % 32;
-  return emulation::from_lane(value, lane < distance ? lane : lane - distance);
+inline int add_earlier_lane(int value, int distance) {
+  const int lane = threadIdx.x % 32, earlier = emulation::from_lane(value, std::max(lane - distance, 0));
+  return lane < distance ? value : value + earlier;
 }
 inline int __reduce_add_sync(uint32_t, int value) {
   const uint64_t* lanes = emulation::exchange(value);
@@ -313,8 +313,6 @@ template <class T> const T* in_cluster_block(const T* pointer, int rank) {
 template <int> void shrink_registers() {}
 template <int> void grow_registers() {}
 template <class T> T* opaque(T* pointer) { return pointer; }
-inline float4 load_four(const float* source) { return *reinterpret_cast<const float4*>(source); }
-inline void prefetch(const void*, int) {}
 inline void prefetch_line(const void*) {}
 inline float relu(float value) { return value <= 0 ? 0 : value; }
 inline float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }

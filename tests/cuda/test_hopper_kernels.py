@@ -61,6 +61,7 @@ def scores_like(pattern, length):
         "normal": normal,
         "clustered": 1000 + normal / 100,
         "tied": normal.round(),
+        "repeated": normal[position % (length // 3)] + (position == normal.argmin()) * 99,
         "equal": torch.zeros(length).copysign(normal),
         "two values": (position % 17 == 3).float(),
         "rising": position.float(),
@@ -77,7 +78,7 @@ def scores_like(pattern, length):
 
 PATTERNS = [
     *("normal", "clustered", "tied", "equal", "two values", "rising", "falling", "any bits", "mostly NaN", "all NaN"),
-    *("infinite", "high where sampled", "low where sampled", "NaN where sampled"),
+    *("infinite", "high where sampled", "low where sampled", "NaN where sampled", "repeated"),
 ]
 
 
@@ -131,9 +132,9 @@ def test_selection_in_every_size_of_block_cluster_and_window(pattern, device):
 )
 def test_every_selection_grid_fits(rows, keys, multiprocessors):
     at_once = {size: multiprocessors // size for size in selection.CLUSTER_SIZES}
-    (_, blocks, _, shared), bitmap_words = selection.choose_grid(rows, keys, multiprocessors, at_once)
+    (_, blocks, threads, shared), bitmap_words = selection.choose_grid(rows, keys, multiprocessors, at_once)
     assert shared <= source.MOST_SHARED_BYTES
-    assert 32 * bitmap_words >= max(keys / blocks, min(keys, source.LONGEST_UNSHARED))
+    assert 32 * bitmap_words >= max(keys / blocks, min(keys, 32 * threads))
 
 
 @pytest.mark.parametrize("heads", source.HEAD_COUNTS)
