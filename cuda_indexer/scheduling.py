@@ -28,6 +28,10 @@ class Launch(NamedTuple):
     first_prefill: int
     stop_prefill: int
 
+    @property
+    def only_decodes(self) -> bool:
+        return self.first_prefill == self.stop_prefill
+
 
 class RowBytes(NamedTuple):
     """Scratch that one row takes. Each part is a multiple of 16 bytes."""

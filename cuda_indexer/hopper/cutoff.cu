@@ -144,22 +144,25 @@ DEVICE Range find_in_list(Range range, Scores list, int topk) {
   Scores few = list;
   if (list.count > FEW) {
     const Ruler ruler(range.low, range.high);
-#pragma unroll 1
-    for (int i = threadIdx.x; i < list.count; i += blockDim.x) atomicAdd(&shared().bins[ruler.bin(list.values[i])], 1);
+    visit(list, [&](int, float value) { atomicAdd(&shared().bins[ruler.bin(value)], 1); });
     const Range bin = find_bins(topk - above, topk - above, 1);
     if (bin.inside > FEW) return range;
-#pragma unroll 1
-    for (int i = threadIdx.x; i < list.count; i += blockDim.x)
-      if (ruler.bin(list.values[i]) == bin.low) shared().few[atomicAdd(&shared().tally.few, 1)] = list.values[i];
+    visit(list, [&](int, float value) {
+      if (ruler.bin(value) == bin.low) shared().few[atomicAdd(&shared().tally.few, 1)] = value;
+    });
     above += bin.above, few = {shared().few, bin.inside};
     __syncthreads();
   }
-  if (threadIdx.x < few.count) {
-    const float own = few.values[threadIdx.x];
-    int tied = 0;
-#pragma unroll 4
-    for (int i = 0; i < few.count; ++i) above += few.values[i] > own, tied += few.values[i] == own;
-    if (above < topk && topk <= above + tied) shared().found = {to_ordinal(own), to_ordinal(own), above, tied};
+  // Each warp holds them all, and ranks some.
+  static_assert(FEW == 2 * 32);
+  const int lane = lane_index();
+  const float nan = __int_as_float(NOT_A_NUMBER);
+  const float one = lane < few.count ? few.values[lane] : nan, other = lane + 32 < few.count ? few.values[lane + 32] : nan;
+#pragma unroll 1
+  for (int i = warp_index(); i < few.count; i += blockDim.x / 32) {
+    const float own = few.values[i];
+    const int better = above + warp_sum((one > own) + (other > own)), tied = warp_sum((one == own) + (other == own));
+    if (better < topk && topk <= better + tied) shared().found = {to_ordinal(own), to_ordinal(own), better, tied};
   }
   __syncthreads();
   return shared().found;

@@ -151,6 +151,7 @@ SHARING_KERNEL(DECODING_THREADS, DECODING_REGISTERS) score_decodes(const scoring
   if (lane_index() < DECODING_STAGES) shared().filled[threadIdx.x / 32][lane_index()].expect(1);
   publish_shared_memory();
   follow_previous_kernel();
+  scoring::prefetch_table(args);
   const int row = threadIdx.x, end = scoring::scored_keys(args, row), next_end = scoring::scored_keys(args, row + 1);
   const int request = args.request_ids[min(row, args.rows - 1)];
   const bool is_last = request != args.request_ids[min(row + 1, args.rows - 1)] || next_end < end;

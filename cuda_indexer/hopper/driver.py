@@ -49,6 +49,7 @@ class Launcher:
         module = _module(heads, device.index)
         self._context, self._functions = module.context, module.functions
         self._config = functools.lru_cache(maxsize=4096)(_launch_config)
+        self._occupancy = functools.cache(self._ask_occupancy)
         self._arguments = ctypes.create_string_buffer(ARGUMENT_BYTES)
         self._argument_list = ctypes.c_void_p(ctypes.addressof(self._arguments))
         self._stream = 0
@@ -66,9 +67,13 @@ class Launcher:
         config.hStream = self._stream
         _result(*driver.cuLaunchKernelEx(config, self._functions[kernel], ctypes.addressof(self._argument_list), 0))
 
-    def clusters_at_once(self, kernel: str, grid: Grid) -> int:
-        with self:
-            return _result(*driver.cuOccupancyMaxActiveClusters(self._functions[kernel], _launch_config(grid, False)))
+    def clusters_at_once(self, grid: Grid) -> int:
+        """Of the selection kernel."""
+        return self._occupancy(*grid[1:])
+
+    def _ask_occupancy(self, blocks: int, threads: int, shared_bytes: int) -> int:
+        config = _launch_config((1, blocks, threads, shared_bytes), early=False)
+        return _result(*driver.cuOccupancyMaxActiveClusters(self._functions["select_best"], config))
 
 
 def _launch_config(grid: Grid, early: bool = True) -> Any:

@@ -6,43 +6,41 @@ constexpr int DENSE_SCORES = 20;  // with one bit set in this many, testing ever
 
 enum class Marking { ABOVE_AND_LIST, INSIDE, ADD_ABOVE };
 
-// Marks the span that starts at `first`, and returns how many of the lane's scores lie above the range.
-DEVICE int mark_span(const Span& span, int first, Scores scores, Range range, Marking marking) {
-  const float low = from_ordinal(range.low), high = from_ordinal(range.high);
-  const int line = first + 32 * lane_index();
-  const uint32_t real = __funnelshift_lc(ALL_LANES, 0, max(scores.count - line, 0));
-  const uint32_t above = span.flags([&](float value) { return value > high; }) & real;
-  uint32_t inside = span.flags([&](float value) { return value >= low; }) & real & ~above;
-  uint32_t& word = bitmap()[uint32_t(line) / 32];
-  word = marking == Marking::INSIDE ? inside : marking == Marking::ADD_ABOVE ? word | above : above;
-  if (marking == Marking::ABOVE_AND_LIST && inside) {
-    const float* values = opaque(scores.values + line);
-    int slot = atomicAdd(&shared().tally.listed, __popc(inside));
-    if (slot + __popc(inside) > LIST) inside = 0;  // a list that overflows is not read
+// Lists the scores of a line whose bits are set.
+DEVICE void list_scores(Scores scores, int line, uint32_t bits) {
+  const float* values = opaque(scores.values + line);
+  int slot = atomicAdd(&shared().tally.listed, __popc(bits));
+  if (slot + __popc(bits) > LIST) return;  // a list that overflows is not read
 #pragma unroll 1
-    while (inside) {
-      const uint32_t bit = 31 - __clz(inside);
-      shared().columns[slot] = line + bit;
-      copy_4_async(&shared().values[slot++], values + bit);
-      inside ^= 1u << bit;
-    }
-  }
-  return __popc(above);
+  do {
+    const uint32_t bit = 31 - __clz(bits);
+    shared().columns[slot] = line + bit;
+    copy_4_async(&shared().values[slot++], values + bit);
+    bits ^= 1u << bit;
+  } while (bits);
 }
 
 // `span` holds the warp's first scores already, which are its only ones if the row is HELD.
 template <bool HELD> DEVICE void sweep(Span& span, Scores scores, Range range, Marking marking) {
-  int above = 0;
+  const float low = from_ordinal(range.low), high = from_ordinal(range.high);
+  int above_count = 0;
 #pragma unroll 1
   for (int first = warp_index() * SPAN; first < scores.count;) {
-    above += mark_span(span, first, scores, range, marking);
+    const int line = first + 32 * lane_index();
+    const uint32_t real = __funnelshift_lc(ALL_LANES, 0, max(scores.count - line, 0));
+    const uint32_t above = span.flags([&](float value) { return value > high; }) & real;
+    const uint32_t inside = span.flags([&](float value) { return value >= low; }) & real & ~above;
     first += held_scores();
-    if (HELD || first >= scores.count) break;
-    span.load(scores, first);
+    if (!HELD && first < scores.count) span.load(scores, first);
+    uint32_t& word = bitmap()[uint32_t(line) / 32];
+    word = marking == Marking::INSIDE ? inside : marking == Marking::ADD_ABOVE ? word | above : above;
+    above_count += __popc(above);
+    if (marking == Marking::ABOVE_AND_LIST && inside) list_scores(scores, line, inside);
+    if (HELD) break;
   }
   if (marking != Marking::ABOVE_AND_LIST) return;
-  above = warp_sum(above);
-  if (lane_index() == 0) atomicAdd(&shared().tally.above, above);
+  above_count = warp_sum(above_count);
+  if (lane_index() == 0) atomicAdd(&shared().tally.above, above_count);
   wait_for_copies();
 }
 
@@ -89,11 +87,10 @@ DEVICE void mark_with_ties(Scores own, int cutoff, int wanted, int blocks) {
 DEVICE void mark(uint32_t column) { atomicOr(&bitmap()[column / 32], 1u << column % 32); }
 
 DEVICE void mark_listed(float cutoff) {
-#pragma unroll 1
-  for (int i = threadIdx.x; i < shared().tally.listed; i += blockDim.x) {
+  visit({shared().values, shared().tally.listed}, [&](int i, float value) {
     const int column = shared().columns[i];
-    if (shared().values[i] >= cutoff) mark(column);
-  }
+    if (value >= cutoff) mark(column);
+  });
 }
 
 // As `mark_with_ties`, where FEW at most are tied, and all are listed.
@@ -124,9 +121,14 @@ DEVICE int list_marked(int count) {
   for (int word = bits.first; word < bits.stop; ++word) {
     uint32_t left = bitmap()[word];
     if (dense) {
+      // Each byte has a cursor, since a store holds on to its address's register for long.
+      int* cursors[4] = {next, next + __popc(left << 24), next + __popc(left << 16), next + __popc(left << 8)};
 #pragma unroll
-      for (int bit = 0; bit < 32; ++bit)
-        if (left >> bit & 1) *next++ = 32 * word + bit;
+      for (int turn = 0; turn < 32; ++turn) {
+        const int byte = turn % 4, bit = 8 * byte + turn / 4;
+        if (left >> bit & 1) *cursors[byte]++ = 32 * word + bit;
+      }
+      next = cursors[3];
     } else {
 #pragma unroll 1
       for (; left; left &= left - 1) *next++ = 32 * word + __ffs(left) - 1;

@@ -35,7 +35,6 @@ class HopperPipeline(Pipeline):
         self._selector = HopperSelector(config.topk)
         super().__init__(config, device, Scheduler(config, self._selector), scratch)
         self.detail = f"Hopper kernels on {target.name}, FP8 tensor cores"
-        self._multiprocessors = target.multiprocessors
         grid = target.multiprocessors, 1, source.SCORING_THREADS, source.SCORING_SHARED_BYTES
         self._any_scorer = self._decode_scorer = Scorer("score_keys", grid, source.MOST_SCORED_ROWS)
         if config.page_keys % source.WARP_KEYS == 0 and decode_tokens(config) * config.num_heads <= source.HELD_VECTORS:
@@ -76,7 +75,7 @@ class HopperPipeline(Pipeline):
                 scores, scored = scratch + 4 * carried, keys > topk
                 if scored:
                     queries = self._queries(step, first_row, rows, scratch + 4 * rows * stride)
-                grid, bitmap_words = self._selection_grid(rows, window + carried // 2 if scored else 0)
+                grid, bitmap_words = self._selection_grid(rows, window + carried // 2 if scored else 0, launch.only_decodes)
                 for first_key in range(0, keys, window) if scored else (0,):
                     stop_key = min(first_key + window, keys)
                     if scored:
@@ -109,13 +108,8 @@ class HopperPipeline(Pipeline):
         note_compiled((name, self.config.num_heads, self._device) for name in source.KERNELS)
         return launcher
 
-    @functools.cached_property
-    def _clusters_at_once(self) -> dict[int, int]:
-        grids = {size: selection.cluster_grid(1, selection.WIDEST_WINDOW, size)[0] for size in selection.CLUSTER_SIZES}
-        return {size: self._launcher.clusters_at_once("select_best", grid) for size, grid in grids.items()}
-
-    def _choose_selection_grid(self, rows: int, keys: int) -> tuple[source.Grid, int]:
-        return selection.choose_grid(rows, keys, self._multiprocessors, self._clusters_at_once)
+    def _choose_selection_grid(self, rows: int, keys: int, only_decodes: bool) -> tuple[source.Grid, int]:
+        return selection.choose_grid(rows, keys, only_decodes, self._launcher.clusters_at_once)
 
     def _row_layout(self, keys: int, window: int) -> tuple[int, int]:
         """The words before a row's scores, and in the whole row."""
@@ -156,8 +150,7 @@ class HopperPipeline(Pipeline):
         assert scales is not None
         addresses, strides = (keys.data_ptr(), scales.data_ptr()), (keys.stride(0), scales.stride(0))
         aligned = (addresses[0] | addresses[1] | strides[0] | 4 * strides[1]) % 16 == 0
-        only_decodes = launch.first_prefill == launch.stop_prefill
-        kernel, grid, most_rows = self._decode_scorer if only_decodes and aligned else self._any_scorer
+        kernel, grid, most_rows = self._decode_scorer if launch.only_decodes and aligned else self._any_scorer
         rows = launch.stop_row - launch.first_row
         for row in range(0, rows, most_rows):
             offset = 4 * (launch.first_row + row)
@@ -167,6 +160,6 @@ class HopperPipeline(Pipeline):
                 *(q + row * self._q_bytes, weights + row * self._weight_bytes),
                 *(step.request_ids.data_ptr() + offset, step.visible.data_ptr() + offset),
                 *(table.data_ptr(), *addresses, out + 4 * row * out_stride),
-                *(table.shape[1], *strides, out_stride, keys.shape[0], self._page_keys),
+                *(table.numel(), table.shape[1], *strides, out_stride, keys.shape[0], self._page_keys),
                 *(min(rows - row, most_rows), first_key, stop_key, unscored),
             )

@@ -27,7 +27,7 @@ struct Arguments {
   const uint8_t* keys;
   const float* scales;
   float* out;  // [row, key - first_key]
-  int64_t table_width, key_page_stride, scale_page_stride, out_stride;
+  int64_t table_size, table_width, key_page_stride, scale_page_stride, out_stride;
   int pages, page_keys, rows, first_key, stop_key;
   int unscored;  // rows that see no more keys than this are passed over
 };
@@ -44,6 +44,7 @@ struct Shared {
   Job jobs[STAGES];
   Barrier filled[STAGES], emptied[STAGES];
   int group_costs[MOST_SCORED_ROWS / GROUP_ROWS];
+  bool one_band[MOST_SCORED_ROWS / GROUP_ROWS];
 };
 static_assert(sizeof(Shared) <= SCORING_SHARED_BYTES, "the launch must give this much");
 
@@ -73,6 +74,12 @@ struct Ring {
   }
 };
 
+// Between them, the blocks start to fetch the block table, or its first part, while they still read the rows' lengths.
+DEVICE void prefetch_table(const Arguments& args) {
+  const int entry = 16 * (threadIdx.x * gridDim.x + blockIdx.x);
+  if (threadIdx.x < 32 && entry < args.table_size) prefetch_line(args.block_table + entry);
+}
+
 // Adjacent rows of one request, within a group, of which the last sees the most keys.
 struct Band {
   int first_row, request, end, cost;
@@ -80,10 +87,11 @@ struct Band {
 
 DEVICE int block_cost(int rows) { return max(ceil_div(rows, TILE_TOKENS), LOAD_COST); }
 
-DEVICE int scored_keys(const Arguments& args, int row) {
-  const int seen = row < args.rows ? args.visible[row] : 0;
+DEVICE int scored_of(const Arguments& args, int seen) {
   return seen > args.unscored ? max(min(seen, args.stop_key) - args.first_key, 0) : 0;
 }
+
+DEVICE int scored_keys(const Arguments& args, int row) { return scored_of(args, row < args.rows ? args.visible[row] : 0); }
 
 // Gives each lane the band that ends at its row of these 32; where none does, the cost is 0.
 DEVICE Band bands_ending_in(const Arguments& args, int first_row, int& open_row) {
@@ -97,17 +105,37 @@ DEVICE Band bands_ending_in(const Arguments& args, int first_row, int& open_row)
   return {start, request, end, ends ? ceil_div(end, BLOCK_KEYS) * block_cost(row + 1 - start) : 0};
 }
 
+// The cost of a group that is one band, or has nothing to score, as most are in a prefill. Otherwise -1.
+DEVICE int plain_cost(const Arguments& args, int first_row) {
+  if (first_row + GROUP_ROWS > args.rows) return -1;
+  const int first = first_row + 4 * lane_index(), request = args.request_ids[first_row];
+  const int least = args.visible[first_row], most = args.visible[first_row + GROUP_ROWS - 1];
+  bool rises = true;
+#pragma unroll
+  for (int i = 0, row = first; i < 4; ++i, ++row)
+    rises &= args.request_ids[row] == request & args.visible[row] >= args.visible[max(row - 1, first_row)];
+  const int end = scored_of(args, most);
+  if (__ballot_sync(ALL_LANES, !rises) || (end && !scored_of(args, least))) return -1;
+  return ceil_div(end, BLOCK_KEYS) * block_cost(GROUP_ROWS);
+}
+
 // Every block costs the whole launch, so that each can take an equal share of it with no queue between them.
 DEVICE void cost_groups(const Arguments& args) {
 #pragma unroll 1
   for (int row = 16 * threadIdx.x; row < args.rows; row += 16 * SCORING_THREADS)
     prefetch_line(args.visible + row), prefetch_line(args.request_ids + row);
+#pragma unroll 1
   for (int group = warp_index(); group * GROUP_ROWS < args.rows; group += SCORING_THREADS / 32) {
-    int open_row = group * GROUP_ROWS, cost = 0;
+    int cost = plain_cost(args, group * GROUP_ROWS);
+    if (lane_index() == 0) shared().one_band[group] = cost >= 0;
+    if (cost < 0) {
+      int open_row = group * GROUP_ROWS;
+      cost = 0;
 #pragma unroll
-    for (int row = 0; row < GROUP_ROWS; row += 32)
-      cost += bands_ending_in(args, group * GROUP_ROWS + row, open_row).cost;
-    cost = warp_sum(cost);
+      for (int row = 0; row < GROUP_ROWS; row += 32)
+        cost += bands_ending_in(args, group * GROUP_ROWS + row, open_row).cost;
+      cost = warp_sum(cost);
+    }
     if (lane_index() == 0) shared().group_costs[group] = cost;
   }
 }
@@ -193,6 +221,7 @@ DEVICE void send_round(const Arguments& args, Ring& ring, int group) {
   if (from == to) return;
   for (int cost; (cost = shared().group_costs[group]) <= from; ++group) from -= cost, to -= cost;
   for (int row = group * GROUP_ROWS, open_row = row; to > 0 && row < args.rows; row += 32) {
+    if (shared().one_band[row / GROUP_ROWS]) open_row = row, row += GROUP_ROWS - 32;
     const Band own = bands_ending_in(args, row, open_row);
     const int through = sum_through_lane(own.cost);
     uint32_t mine = __ballot_sync(ALL_LANES, own.cost && through > from && through - own.cost < to);
@@ -333,6 +362,7 @@ KERNEL(SCORING_THREADS) score_keys(const scoring::Arguments args) {
     shared().emptied[threadIdx.x].expect(SCORER_WARPS);
   }
   follow_previous_kernel();
+  prefetch_table(args);
   cost_groups(args);
   __syncthreads();
   const int warp = warp_index();

@@ -9,6 +9,7 @@
 namespace selection {
 
 constexpr int MOST_SAMPLE_STRIDE = 32, LEAST_SAMPLE_RANK = 32;
+constexpr int LONG_ROW = 1 << 16;
 constexpr float SAMPLE_DEVIATIONS = 4;
 constexpr float SAMPLE_STRETCH = 2;  // a sample's ranks may lie above the scores that its bins are laid over
 
@@ -52,7 +53,7 @@ DEVICE Sample choose_sample(int count, int topk) {
   const int held = held_scores(), most = min(topk / LEAST_SAMPLE_RANK, MOST_SAMPLE_STRIDE);
   if (count <= held || most < 2) return {1, topk, topk};
   const int fitting = 2 << (31 - __clz(over_power_of_two(count - 1, held)));
-  const int stride = min(max(fitting, USUAL_SAMPLE_STRIDE), 1 << (31 - __clz(most)));
+  const int stride = min(max(fitting, count > LONG_ROW ? MOST_SAMPLE_STRIDE : USUAL_SAMPLE_STRIDE), 1 << (31 - __clz(most)));
   const int rank = over_power_of_two(topk, stride), margin = int(SAMPLE_DEVIATIONS * rank * rsqrtf(rank));
   return {stride, rank - margin, rank + margin};
 }

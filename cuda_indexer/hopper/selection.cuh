@@ -60,6 +60,17 @@ DEVICE Prefix prefix_in_cluster(int& mailbox, int value, int blocks) {
   return prefix_at(lane_index() < blocks ? *in_cluster_block(&mailbox, lane_index()) : 0, blockIdx.y);
 }
 
+// The block calls `use(i, score)` for a list's scores, four to a thread. NaN fills the last four.
+template <class Use> DEVICE void visit(Scores list, Use use) {
+#pragma unroll 1
+  for (int first = 4 * threadIdx.x; first < list.count; first += 4 * blockDim.x) {
+    const float4 four = *reinterpret_cast<const float4*>(list.values + first);
+    const float values[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) use(first + i, first + i < list.count ? values[i] : __int_as_float(NOT_A_NUMBER));
+  }
+}
+
 // SPAN scores in a warp's registers. Eight lanes hold eight lines of 32, each lane four scores of each line.
 struct Span {
   float values[32];

@@ -15,8 +15,8 @@ FILES = (
 KERNELS = {
     "store_keys": Struct("4Q4q5i"),
     "quantize_queries": Struct("4Q5q4i"),
-    "score_keys": Struct("8Q4q6i"),
-    "score_decodes": Struct("8Q4q6i"),
+    "score_keys": Struct("8Q5q6i"),
+    "score_decodes": Struct("8Q5q6i"),
     "select_best": Struct("3Q3q5i"),
 }
 Grid = tuple[int, int, int, int]
@@ -25,7 +25,7 @@ Grid = tuple[int, int, int, int]
 MOST_SHARED_BYTES = 227 << 10
 QUANTIZING_THREADS, QUANTIZING_LANES = 256, 8
 SCORING_THREADS, STAGES = 384, 12
-SCORING_SHARED_BYTES = STAGES * 17024 + 1024
+SCORING_SHARED_BYTES = STAGES * 17024 + 1280
 MOST_SCORED_ROWS = 32768  # in one launch
 DECODING_THREADS, DECODING_STAGES, DECODING_REGISTERS = 512, 2, 96
 WARP_KEYS = 16  # that a warp of the decoding kernel copies at once

@@ -37,7 +37,7 @@ class Launcher(nullcontext):
         packed = source.KERNELS[kernel].pack(*arguments).ljust(256)
         assert self.library.launch(getattr(self.library, f"call_{kernel}"), packed, *grid) == 0, "deadlock"
 
-    def clusters_at_once(self, kernel, grid):
+    def clusters_at_once(self, grid):
         return 8 // grid[1]
 
 

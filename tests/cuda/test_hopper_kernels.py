@@ -128,11 +128,12 @@ def test_selection_in_every_size_of_block_cluster_and_window(pattern, device):
 @given(
     rows=st.integers(1, 8 * K),
     keys=st.integers(0, selection.WIDEST_WINDOW + source.LIST),
-    multiprocessors=st.sampled_from([114, 132]),
+    only_decodes=st.booleans(),
 )
-def test_every_selection_grid_fits(rows, keys, multiprocessors):
-    at_once = {size: multiprocessors // size for size in selection.CLUSTER_SIZES}
-    (_, blocks, threads, shared), bitmap_words = selection.choose_grid(rows, keys, multiprocessors, at_once)
+def test_every_selection_grid_fits(rows, keys, only_decodes):
+    grid, bitmap_words = selection.choose_grid(rows, keys, only_decodes, lambda grid: 132 * K // (grid[1] * grid[2]))
+    _, blocks, threads, shared = grid
+    assert blocks <= threads // 32  # a warp fetches each block's list
     assert shared <= source.MOST_SHARED_BYTES
     assert 32 * bitmap_words >= max(keys / blocks, min(keys, 32 * threads))
 
