@@ -144,11 +144,12 @@ DEVICE Range find_in_list(Range range, Scores list, int topk) {
   Scores few = list;
   if (list.count > FEW) {
     const Ruler ruler(range.low, range.high);
+    if (threadIdx.x == 0) shared().few_count = 0;
     visit(list, [&](int, float value) { atomicAdd(&shared().bins[ruler.bin(value)], 1); });
     const Range bin = find_bins(topk - above, topk - above, 1);
     if (bin.inside > FEW) return range;
     visit(list, [&](int, float value) {
-      if (ruler.bin(value) == bin.low) shared().few[atomicAdd(&shared().tally.few, 1)] = value;
+      if (ruler.bin(value) == bin.low) shared().few[atomicAdd(&shared().few_count, 1)] = value;
     });
     above += bin.above, few = {shared().few, bin.inside};
     __syncthreads();

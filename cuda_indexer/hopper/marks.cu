@@ -2,8 +2,6 @@
 
 namespace selection {
 
-constexpr int DENSE_SCORES = 20;  // with one bit set in this many, testing every bit beats searching for them
-
 enum class Marking { ABOVE_AND_LIST, INSIDE, ADD_ABOVE };
 
 // Lists the scores of a line whose bits are set.
@@ -50,21 +48,23 @@ DEVICE void sweep_again(Scores scores, Range range, Marking marking) {
   sweep<false>(span, scores, range, marking);
 }
 
-// A thread's run of the bitmap's words, and where its bits stand among the block's.
+// A thread's run of the bitmap's words, a multiple of four, and where its bits stand among the block's.
 struct Bits {
   int first, stop;
   Prefix prefix;
 };
 
 DEVICE Bits rank_bits(int count) {
-  const int words = ceil_div(count, 32), each = over_power_of_two(words + blockDim.x - 1, blockDim.x);
-  const int first = threadIdx.x * (each + (each > 4 && each % 2 == 0));  // long runs are odd, to spread over the banks
-  const int stop = min(first + each + (each > 4 && each % 2 == 0), words);
+  const int fours = ceil_div(count, 128), each = over_power_of_two(fours + blockDim.x - 1, blockDim.x);
+  const int first = threadIdx.x * each, stop = min(first + each, fours);
   __syncthreads();
   int own = 0;
 #pragma unroll 1
-  for (int word = first; word < stop; ++word) own += __popc(bitmap()[word]);
-  return {first, stop, prefix_in_block(own, shared().warp_sums)};
+  for (int i = first; i < stop; ++i) {
+    const int4 words = reinterpret_cast<const int4*>(bitmap())[i];
+    own += __popc(words.x) + __popc(words.y) + __popc(words.z) + __popc(words.w);
+  }
+  return {4 * first, 4 * stop, prefix_in_block(own, shared().warp_sums)};
 }
 
 // Marks the scores above `cutoff`, and the first `wanted` of the row that equal it.
@@ -95,7 +95,7 @@ DEVICE void mark_listed(float cutoff) {
 
 // As `mark_with_ties`, where FEW at most are tied, and all are listed.
 DEVICE void mark_listed_with_ties(float cutoff, int wanted, int blocks) {
-  int& count = shared().tally.few;
+  int& count = shared().few_count;
   if (threadIdx.x == 0) count = 0;
   __syncthreads();
 #pragma unroll 1
@@ -113,28 +113,44 @@ DEVICE void mark_listed_with_ties(float cutoff, int wanted, int blocks) {
 }
 
 // Turns the block's bits into `shared().columns`, ascending, and returns how many there are. A barrier must follow.
+// A thread has four cursors under way, since each step waits long on the one before.
 DEVICE int list_marked(int count) {
   const Bits bits = rank_bits(count);
-  const bool dense = bits.prefix.total * DENSE_SCORES >= count;
   int* next = shared().columns + bits.prefix.before;
 #pragma unroll 1
-  for (int word = bits.first; word < bits.stop; ++word) {
-    uint32_t left = bitmap()[word];
-    if (dense) {
-      // Each byte has a cursor, since a store holds on to its address's register for long.
-      int* cursors[4] = {next, next + __popc(left << 24), next + __popc(left << 16), next + __popc(left << 8)};
+  for (int word = bits.first; word < bits.stop; word += 4) {
+    const int4 words = *reinterpret_cast<const int4*>(bitmap() + word);
+    uint32_t left[4] = {uint32_t(words.x), uint32_t(words.y), uint32_t(words.z), uint32_t(words.w)};
+    int* cursors[4];
 #pragma unroll
-      for (int turn = 0; turn < 32; ++turn) {
-        const int byte = turn % 4, bit = 8 * byte + turn / 4;
-        if (left >> bit & 1) *cursors[byte]++ = 32 * word + bit;
-      }
-      next = cursors[3];
-    } else {
+    for (int i = 0; i < 4; ++i) cursors[i] = next += __popc(left[i]);
 #pragma unroll 1
-      for (; left; left &= left - 1) *next++ = 32 * word + __ffs(left) - 1;
-    }
+    for (int taken = 1; left[0] | left[1] | left[2] | left[3]; ++taken)
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int bit = 31 - __clz(left[i]);
+        if (left[i]) cursors[i][-taken] = 32 * (word + i) + bit;
+        left[i] &= ~(1u << (bit & 31));
+      }
   }
   return bits.prefix.total;
+}
+
+// The same for a word a thread, of which so many bits are set that testing each beats searching for them.
+DEVICE int list_densely_marked(int count) {
+  __syncthreads();
+  const int first = 32 * threadIdx.x;
+  const uint32_t word = first < count ? bitmap()[threadIdx.x] : 0;
+  const Prefix prefix = prefix_in_block(__popc(word), shared().warp_sums);
+  if (!word) return prefix.total;
+  int* next = shared().columns + prefix.before;
+  int* cursors[4] = {next, next + __popc(word << 24), next + __popc(word << 16), next + __popc(word << 8)};
+#pragma unroll
+  for (int turn = 0; turn < 32; ++turn) {
+    const int byte = turn % 4, bit = 8 * byte + turn / 4;
+    if (word >> bit & 1) *cursors[byte]++ = first + bit;
+  }
+  return prefix.total;
 }
 
 }  // namespace selection

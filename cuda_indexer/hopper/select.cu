@@ -77,6 +77,8 @@ DEVICE Tally pool_lists(float* pool, int blocks) {
       for (int j = 0; j < 4; ++j) pool[listed.before + min(i + j * step, count - 1)] = fetched[j];
     }
   }
+  const Tally earlier = lane_index() < blockIdx.y ? each : Tally{};
+  if (warp == 0) shared().earlier = {warp_sum(earlier.above), warp_sum(earlier.listed)};
   __syncthreads();
   return {warp_sum(each.above), listed.total};
 }
@@ -90,6 +92,14 @@ DEVICE bool prove(Range& range, bool guessed, const Part& part, int topk) {
   const bool holds_cutoff = !guessed || (range.above < topk && topk <= range.above + range.inside);
   if (!holds_cutoff) range = {};
   return holds_cutoff && (range.inside <= LIST || range.low == range.high);
+}
+
+// Adds them to `shared().earlier.above`, which is then where the block's own begin in the result.
+DEVICE void count_earlier_winners(const float* pool, float cutoff) {
+  int winners = 0;
+  visit({pool, shared().earlier.listed}, [&](int, float value) { winners += value >= cutoff; });
+  winners = warp_sum(winners);
+  if (lane_index() == 0) atomicAdd(&shared().earlier.above, winners);
 }
 
 // How far the usual way got. A range is proven once its sweep's marks and list can stand.
@@ -123,7 +133,9 @@ template <bool HELD> DEVICE bool mark_quickly(const Part& part, int topk, Progre
   progress = {range, true, proven};
   if (!proven || range.above + range.inside > topk) return false;
   STAMP(5);
-  mark_listed(from_ordinal(range.low));
+  const float cutoff = from_ordinal(range.low);
+  mark_listed(cutoff);
+  if (part.blocks > 1) count_earlier_winners(part.list, cutoff);
   return true;
 }
 
@@ -161,12 +173,8 @@ template <class Value> DEVICE void write_places(const Arguments& args, int first
   }
 }
 
-// Writes the marked scores' positions out or, if a window follows, with the scores before it.
-DEVICE void write_marked(const Arguments& args, const Part& part) {
-  const int count = list_marked(part.own.count);
-  STAMP(6);
-  if (part.blocks == 1) __syncthreads();
-  const Prefix kept = prefix_in_cluster(shared().kept, count, part.blocks);
+// Writes the `count` listed columns' positions out or, if a window follows, with their scores before it.
+DEVICE void write_listed(const Arguments& args, const Part& part, int count, Prefix kept) {
   float* carried_scores = args.scores + own_row() * args.score_stride - args.depth;
   int* carried_positions = reinterpret_cast<int*>(carried_scores) - args.depth;
   const auto position = [&](int i) {
@@ -184,11 +192,11 @@ DEVICE void write_marked(const Arguments& args, const Part& part) {
   }
 #pragma unroll 1
   for (int i = threadIdx.x; i < count; i += blockDim.x)
-    shared().values[i] = part.own.values[shared().columns[i]], shared().columns[i] = position(i);
+    part.list[i] = part.own.values[shared().columns[i]], shared().columns[i] = position(i);
   sync(part.blocks);  // nor overwrite what is carried
 #pragma unroll 1
   for (int i = threadIdx.x; i < count; i += blockDim.x)
-    carried_positions[kept.before + i] = shared().columns[i], carried_scores[kept.before + i] = shared().values[i];
+    carried_positions[kept.before + i] = shared().columns[i], carried_scores[kept.before + i] = part.list[i];
 #pragma unroll 1
   for (int i = kept.total + threadIdx.x; i < args.depth && blockIdx.y == 0; i += blockDim.x)
     carried_scores[i] = __int_as_float(NOT_A_NUMBER);
@@ -198,15 +206,20 @@ DEVICE void write_marked(const Arguments& args, const Part& part) {
 DEVICE_CALL void finish_surely(const Arguments& args, Progress progress) {
   const Part part(args, args.visible[own_row()]);
   mark_surely(part, args.topk, progress);
-  write_marked(args, part);
+  const int count = list_marked(part.own.count);
+  __syncthreads();
+  write_listed(args, part, count, prefix_in_cluster(shared().kept, count, part.blocks));
 }
 
 // A row that is HELD in one block's registers gets code of its own, which is half as long.
 template <bool HELD> DEVICE void select_row(const Arguments& args, Part part) {
   if (HELD) part.own = part.row, part.blocks = 1, part.start = 0, part.list = shared().values;
   Progress progress = {};
-  if (mark_quickly<HELD>(part, args.topk, progress)) write_marked(args, part);
-  else finish_surely(args, progress);
+  if (!mark_quickly<HELD>(part, args.topk, progress)) return finish_surely(args, progress);
+  const int count = HELD ? list_densely_marked(part.own.count) : list_marked(part.own.count);
+  __syncthreads();
+  STAMP(6);
+  write_listed(args, part, count, {part.blocks > 1 ? shared().earlier.above : 0, args.topk});
 }
 
 }  // namespace selection

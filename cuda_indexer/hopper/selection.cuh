@@ -20,7 +20,7 @@ struct alignas(16) Range {
 };
 
 struct Tally {
-  int above, listed, few;
+  int above, listed;
 };
 
 // A bitmap follows it and, in a cluster, room for every block's list together.
@@ -32,8 +32,8 @@ struct alignas(16) Shared {
   int tied_columns[FEW];
   int warp_sums[32], warp_lows[32], warp_highs[32];
   Range found;
-  Tally tally;
-  int tied, kept;
+  Tally tally, earlier;  // the block's own, and those of the blocks before it in its cluster
+  int few_count, tied, kept;
 };
 static_assert(sizeof(Shared) <= SELECTION_SHARED_BYTES, "the launch must give this much");
 

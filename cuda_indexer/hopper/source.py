@@ -33,7 +33,7 @@ HELD_VECTORS = 256  # its tokens times heads
 DECODING_SHARED_BYTES = 132 * (HELD_VECTORS + DECODING_THREADS // 32 * DECODING_STAGES * WARP_KEYS) + 16 * DECODING_THREADS + DECODING_THREADS // 4 * DECODING_STAGES + 128
 LEAST_SELECTING_THREADS = 256
 USUAL_SAMPLE_STRIDE = 16
-SELECTION_SHARED_BYTES = 41920  # before the bitmap
+SELECTION_SHARED_BYTES = 41936  # before the bitmap
 LIST = 4096  # scores near the cut-off that a block can hold; also the largest k
 SPAN = 1024  # scores that a warp marks at once
 
