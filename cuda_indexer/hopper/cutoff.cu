@@ -5,13 +5,12 @@
 
 namespace selection {
 
-constexpr int THREAD_BINS = 8;
-static_assert(BINS / THREAD_BINS == LEAST_SELECTING_THREADS);
+constexpr int THREAD_BINS = BINS / 256;  // every block has that many threads
 
 DEVICE void clear_bins() {
   if (threadIdx.x >= BINS / THREAD_BINS) return;
   int4* own = reinterpret_cast<int4*>(shared().bins) + threadIdx.x;
-  own[0] = own[BINS / THREAD_BINS] = {};
+  own[0] = own[BINS / 8] = {};
 }
 
 // The bins of two ranks, counted from 1 at the best, in the sum of the blocks' histograms.
@@ -35,7 +34,8 @@ DEVICE Range find_bins(int first_rank, int last_rank, int blocks) {
   const int first = min(first_rank, prefix.total), last = min(last_rank, prefix.total);
   Range& found = shared().found;
   if (prefix.before < last && prefix.before + own >= first) {
-    int through = prefix.before, top = lowest + THREAD_BINS - 1, bottom = lowest, above = through, reached = through + own;
+    int through = prefix.before, top = lowest + THREAD_BINS - 1, bottom = lowest, above = through,
+        reached = through + own;
 #pragma unroll
     for (int i = THREAD_BINS - 1; i > 0; --i) {
       through += counts[i];
@@ -52,7 +52,8 @@ DEVICE Range find_bins(int first_rank, int last_rank, int blocks) {
 DEVICE void count_ordinals(Scores scores, int stride, int low, uint32_t width, int shift) {
   const int step = blockDim.x * 4 * stride;
 #pragma unroll 1
-  for (int first = threadIdx.x * 4 / PIECE * PIECE * stride + threadIdx.x * 4 % PIECE; first < scores.count; first += 4 * step) {
+  for (int first = threadIdx.x * 4 / PIECE * PIECE * stride + threadIdx.x * 4 % PIECE; first < scores.count;
+       first += 4 * step) {
     float4 fours[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -115,7 +116,8 @@ struct Ruler {
   }
 };
 
-// Counts the block's spans into bins over `stretch` times the range of some of their scores. Only the warps that are `loaded` have one.
+// Counts the block's spans into bins over `stretch` times the range of some of their scores. Only the warps that are
+// `loaded` have one.
 DEVICE Ruler count_spans(const Span& span, bool loaded, float stretch) {
   clear_bins();
   int low = INFINITE, high = -INFINITE;
@@ -158,7 +160,8 @@ DEVICE Range find_in_list(Range range, Scores list, int topk) {
   static_assert(FEW == 2 * 32);
   const int lane = lane_index();
   const float nan = __int_as_float(NOT_A_NUMBER);
-  const float one = lane < few.count ? few.values[lane] : nan, other = lane + 32 < few.count ? few.values[lane + 32] : nan;
+  const float one = lane < few.count ? few.values[lane] : nan,
+              other = lane + 32 < few.count ? few.values[lane + 32] : nan;
 #pragma unroll 1
   for (int i = warp_index(); i < few.count; i += blockDim.x / 32) {
     const float own = few.values[i];

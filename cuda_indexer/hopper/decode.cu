@@ -9,6 +9,7 @@ namespace decoding {
 using scoring::Arguments;
 
 constexpr int WARPS = DECODING_THREADS / 32, STEP_KEYS = WARPS * WARP_KEYS;
+constexpr int DEPTH = 2;  // of a warp's ring; a deeper one only lengthens the memory's queues
 constexpr int TILE_VECTORS = 64, TILE_TOKENS = TILE_VECTORS / HEADS, HELD_TOKENS = HELD_VECTORS / HEADS;
 static_assert(WARPS % 4 == 0 && WARP_KEYS == 16, "a warpgroup multiplies 64 keys");
 
@@ -19,28 +20,30 @@ struct alignas(16) Row {
 
 struct Shared {
   uint8_t queries[HELD_VECTORS * DIM];
-  uint8_t keys[WARPS][DECODING_STAGES][WARP_KEYS * DIM];
-  float scales[WARPS][DECODING_STAGES][WARP_KEYS];
+  uint8_t keys[WARPS][DEPTH][WARP_KEYS * DIM];
+  float scales[WARPS][DEPTH][WARP_KEYS];
   float weights[HELD_VECTORS];
   Row rows[DECODING_THREADS];
-  Barrier filled[WARPS][DECODING_STAGES];
+  Barrier filled[WARPS][DEPTH];
   int warp_sums[32];
 };
 static_assert(sizeof(Shared) <= DECODING_SHARED_BYTES, "the launch must give this much");
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
-// Lane i of each four receives the products of chain i: the even or the odd of 32 heads, as score.cu adds them up.
-DEVICE int chain_of(int vector) { return vector / 32 * 2 + vector % 2; }
-
+// A thread copies 16 bytes of each tile. The columns are dealt so that lane i of each four receives the products of
+// chain i: the even or the odd of 32 heads, as score.cu adds them up.
 DEVICE void fetch_queries(const Arguments& args, int first_row, int rows) {
-  const int64_t first = int64_t(first_row) * HEADS;
-#pragma unroll 1
-  for (int i = threadIdx.x; i < rows * HEADS * 8; i += DECODING_THREADS) {
-    const int vector = i / 8, chunk = i % 8, chain = chain_of(vector), place = vector % 32 / 2;
-    const int column = chain / 4 * TILE_VECTORS + place / 2 * 8 + chain % 4 * 2 + place % 2;
-    copy_16_async(shared().queries + column * DIM + 16 * (chunk ^ column % 8), args.q + first * DIM + 16 * i);
-    if (chunk == 0) copy_4_async(&shared().weights[16 * chain + place], args.weights + first + vector);
+  static_assert(16 * DECODING_THREADS == TILE_VECTORS * DIM);
+  const int own = threadIdx.x / 8, chunk = threadIdx.x % 8, chain = own / 32 * 2 + own % 2, link = own % 32 / 2;
+  const int column = link / 2 * 8 + chain * 2 + link % 2;
+  const uint8_t* q = args.q + (first_row * HEADS * DIM + 16 * threadIdx.x);
+  const float* weights = args.weights + (first_row * HEADS + own);
+#pragma unroll
+  for (int vector = 0; vector < HELD_VECTORS; vector += TILE_VECTORS) {
+    if (vector + own >= rows * HEADS) break;
+    copy_16_async(shared().queries + (vector + column) * DIM + 16 * (chunk ^ column % 8), q + vector * DIM);
+    if (chunk == 0) copy_4_async(&shared().weights[vector + 16 * chain + link], weights + vector);
   }
 }
 
@@ -110,51 +113,55 @@ DEVICE void score_rows(const Arguments& args, int first_row, int stop_row, Row l
                        uint32_t turns) {
   const int warp = warp_index(), lane = lane_index(), first_key = first_step * STEP_KEYS + warp * WARP_KEYS;
   const int* table = args.block_table + last.request * args.table_width;
-  // Each lane fetches one step in 32, and looks its page up a round early. Past the row's end, it takes the last keys.
+  // Each lane fetches one step in 32, and looks its page up well before. Past the row's end, it takes the last keys.
   const auto position = [&](int step) {
     return uint32_t(args.first_key + min(first_key + (step + lane) * STEP_KEYS, (last.end - 1) & -WARP_KEYS));
   };
-  int next_page = table[position(0) / args.page_keys];
+  uint32_t next_page, next_offset;
+  const auto look_up = [&](int step) {
+    next_page = table[position(step) / args.page_keys], next_offset = position(step) % args.page_keys;
+  };
+  look_up(0);
   Place place;
   const auto fetch = [&](int step) {
-    if (step % 32 == 0) {
-      place = locate(args, next_page, position(step) % args.page_keys);
-      next_page = table[position(step + 32) / args.page_keys];
-    }
+    if (step % 32 == 0) place = locate(args, next_page, next_offset);
+    if (step % 32 == 16) look_up(step + 16);
     __syncwarp();
-    if (step < steps && step % 32 == lane) fetch_keys(place, warp, (turns + step) % DECODING_STAGES);
+    if (step < steps && step % 32 == lane) fetch_keys(place, warp, (turns + step) % DEPTH);
   };
   __syncthreads();
   fetch_queries(args, first_row, stop_row - first_row);
 #pragma unroll
-  for (int step = 0; step < DECODING_STAGES; ++step) fetch(step);
+  for (int step = 0; step < DEPTH; ++step) fetch(step);
   wait_for_copies();
   publish_shared_memory();
   __syncthreads();
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    const int stage = (turns + step) % DECODING_STAGES, own = lane / 4 + lane % 2 * 8;
-    shared().filled[warp][stage].wait((turns + step) / DECODING_STAGES % 2);
+    const int stage = (turns + step) % DEPTH, own = lane / 4 + lane % 2 * 8;
+    shared().filled[warp][stage].wait((turns + step) / DEPTH % 2);
     const float scale = shared().scales[warp][stage][own];
     uint32_t keys[4][4];
     take_keys(keys, shared().keys[warp][stage]);
     score_tiles(args, keys, scale, first_key + step * STEP_KEYS + own, first_row, stop_row);
-    fetch(step + DECODING_STAGES);  // no sooner: a copy can overtake reads whose results have not been used
+    fetch(step + DEPTH);  // no sooner: a copy can overtake reads whose results have not been used
   }
 }
 
 }  // namespace decoding
 
-// It takes a row for each thread at most, and pages of a multiple of WARP_KEYS that start on 16 bytes.
-SHARING_KERNEL(DECODING_THREADS, DECODING_REGISTERS) score_decodes(const scoring::Arguments args) {
+// It takes a row for each thread at most, and pages of a multiple of WARP_KEYS that start on 16 bytes. Its registers
+// leave room for a block of selection.
+KERNEL_WITHIN(96) score_decodes(const scoring::Arguments args) {
   using namespace decoding;
-  if (lane_index() < DECODING_STAGES) shared().filled[threadIdx.x / 32][lane_index()].expect(1);
+  if (lane_index() < DEPTH) shared().filled[threadIdx.x / 32][lane_index()].expect(1);
   publish_shared_memory();
   follow_previous_kernel();
   scoring::prefetch_table(args);
   const int row = threadIdx.x, end = scoring::scored_keys(args, row), next_end = scoring::scored_keys(args, row + 1);
   const int request = args.request_ids[min(row, args.rows - 1)];
-  const bool is_last = request != args.request_ids[min(row + 1, args.rows - 1)] || next_end < end;
+  const int next_request = args.request_ids[min(row + 1, args.rows - 1)];
+  const bool is_last = request != next_request || next_end < end;
   const int steps = is_last ? ceil_div(end, STEP_KEYS) : 0;
   const Prefix prefix = prefix_in_block(steps, shared().warp_sums);
   shared().rows[row] = {end, request, prefix.before, steps};
@@ -170,7 +177,8 @@ SHARING_KERNEL(DECODING_THREADS, DECODING_REGISTERS) score_decodes(const scoring
     const int stop = min(last.steps_before + last.steps, to);
 #pragma unroll 1
     for (; first_row <= last_row; first_row += HELD_TOKENS, turns += stop - done)
-      score_rows(args, first_row, min(first_row + HELD_TOKENS, last_row + 1), last, done - last.steps_before, stop - done, turns);
+      score_rows(args, first_row, min(first_row + HELD_TOKENS, last_row + 1), last, done - last.steps_before,
+                 stop - done, turns);
     done = stop;
   }
 }

@@ -3,8 +3,7 @@
 #define DEVICE __device__ __forceinline__
 #define DEVICE_CALL __device__ __noinline__
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
-#define SHARING_KERNEL(threads, registers) extern "C" __global__ __maxnreg__(registers) void
-#define STAMP(i)
+#define KERNEL_WITHIN(registers) extern "C" __global__ __maxnreg__(registers) void
 
 using uint8_t = unsigned char;
 using uint16_t = unsigned short;
@@ -128,8 +127,8 @@ DEVICE void stream_async(void* target, const void* source, int bytes, Barrier& b
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
-          shared_address(target)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(target)),
       "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
       : "memory");
 }

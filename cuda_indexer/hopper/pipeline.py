@@ -35,6 +35,7 @@ class HopperPipeline(Pipeline):
         self._selector = HopperSelector(config.topk)
         super().__init__(config, device, Scheduler(config, self._selector), scratch)
         self.detail = f"Hopper kernels on {target.name}, FP8 tensor cores"
+        self._multiprocessors = target.multiprocessors
         grid = target.multiprocessors, 1, source.SCORING_THREADS, source.SCORING_SHARED_BYTES
         self._any_scorer = self._decode_scorer = Scorer("score_keys", grid, source.MOST_SCORED_ROWS)
         if config.page_keys % source.WARP_KEYS == 0 and decode_tokens(config) * config.num_heads <= source.HELD_VECTORS:
@@ -75,7 +76,9 @@ class HopperPipeline(Pipeline):
                 scores, scored = scratch + 4 * carried, keys > topk
                 if scored:
                     queries = self._queries(step, first_row, rows, scratch + 4 * rows * stride)
-                grid, bitmap_words = self._selection_grid(rows, window + carried // 2 if scored else 0, launch.only_decodes)
+                grid, bitmap_words = self._selection_grid(
+                    rows, window + carried // 2 if scored else 0, launch.only_decodes
+                )
                 for first_key in range(0, keys, window) if scored else (0,):
                     stop_key = min(first_key + window, keys)
                     if scored:
@@ -109,7 +112,7 @@ class HopperPipeline(Pipeline):
         return launcher
 
     def _choose_selection_grid(self, rows: int, keys: int, only_decodes: bool) -> tuple[source.Grid, int]:
-        return selection.choose_grid(rows, keys, only_decodes, self._launcher.clusters_at_once)
+        return selection.choose_grid(rows, keys, only_decodes, self._multiprocessors, self._launcher.clusters_at_once)
 
     def _row_layout(self, keys: int, window: int) -> tuple[int, int]:
         """The words before a row's scores, and in the whole row."""

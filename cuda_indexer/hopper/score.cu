@@ -91,7 +91,9 @@ DEVICE int scored_of(const Arguments& args, int seen) {
   return seen > args.unscored ? max(min(seen, args.stop_key) - args.first_key, 0) : 0;
 }
 
-DEVICE int scored_keys(const Arguments& args, int row) { return scored_of(args, row < args.rows ? args.visible[row] : 0); }
+DEVICE int scored_keys(const Arguments& args, int row) {
+  return scored_of(args, row < args.rows ? args.visible[row] : 0);
+}
 
 // Gives each lane the band that ends at its row of these 32; where none does, the cost is 0.
 DEVICE Band bands_ending_in(const Arguments& args, int first_row, int& open_row) {

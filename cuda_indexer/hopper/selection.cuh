@@ -3,8 +3,8 @@
 namespace selection {
 
 constexpr int BIN_BITS = 11, BINS = 1 << BIN_BITS;
-constexpr int PIECE = 8;  // adjacent scores in a sample: one sector of memory
-constexpr int FEW = 64;   // scores that are ranked by comparing each with each
+constexpr int PIECE = 8;         // adjacent scores in a sample: one sector of memory
+constexpr int FEW = 64;          // scores that are ranked by comparing each with each
 constexpr int STALE_SCORES = 3;  // that may be read past a row's end
 constexpr int INFINITE = 0x7F800000, NOT_A_NUMBER = 0x7FC00000;
 
@@ -77,7 +77,8 @@ struct Span {
 
   // Takes one piece in `stride`, and `first` counts those alone. Stale scores follow the last, and then NaN.
   DEVICE void load(Scores scores, int first, int stride = 1) {
-    const int lane = lane_index(), own = (first + lane / 8 * 256 + lane % 8 * 4 / PIECE * PIECE) * stride + lane * 4 % PIECE;
+    const int lane = lane_index(),
+              own = (first + lane / 8 * 256 + lane % 8 * 4 / PIECE * PIECE) * stride + lane * 4 % PIECE;
     const float* source = opaque(scores.values + own);
     const auto load_lines = [&](bool whole) {
 #pragma unroll
@@ -113,5 +114,34 @@ struct Span {
 static_assert(SPAN == 32 * 32);
 
 DEVICE int held_scores() { return blockDim.x / 32 * SPAN; }  // in a block's registers
+
+struct Arguments {
+  float* scores;  // where there are several windows, `depth` positions and `depth` scores precede each row
+  const int* visible;
+  int* out;
+  int64_t score_stride, out_row_stride, out_column_stride;
+  int first_key, stop_key, topk, depth, bitmap_words;
+};
+
+DEVICE int64_t own_row() { return gridDim.x - 1 - blockIdx.x; }  // a prefill's longest rows first
+
+// A block's part of a row. The best of the earlier windows stand first, as the lower positions that they are.
+struct Part {
+  Scores row, own;
+  int carried, blocks, start;
+  bool in_last_window;
+  float* list;  // of the whole row
+
+  DEVICE Part(const Arguments& args, int seen) {
+    carried = args.first_key ? args.depth : 0;
+    row = {args.scores + own_row() * args.score_stride - carried, carried + min(seen, args.stop_key) - args.first_key};
+    blocks = row.count > held_scores() ? gridDim.y : 1;
+    const int length = over_power_of_two(ceil_div(row.count, SPAN) + blocks - 1, blocks) * SPAN;
+    start = blockIdx.y * length;
+    own = {row.values + start, max(min(row.count - start, length), 0)};
+    in_last_window = seen <= args.stop_key;
+    list = blocks > 1 ? reinterpret_cast<float*>(bitmap() + args.bitmap_words) : shared().values;
+  }
+};
 
 }  // namespace selection

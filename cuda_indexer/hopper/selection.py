@@ -7,12 +7,14 @@ from dsa_indexer.intmath import ceil_div, round_up
 
 CLUSTER_SIZES = (8, 4, 2)
 WIDEST_WINDOW = 1 << 20  # its bitmap fits shared memory
-# The widest windows for blocks of 256 and 512 threads, where rows are few and where they are many. Blocks of 256 hide
-# each other's barriers, and can start beside the decoding kernel's.
-FEW_ROWS_BLOCKS, MANY_ROWS_BLOCKS = ((256, 1 << 17), (512, 1 << 19)), ((256, 1 << 15), (512, 1 << 18))
 MOST_THREADS = 1024
-# Decodes differ in length, so a block's part is cut to this even if the clusters must then take turns.
-LONGEST_DECODE_PART, MOST_DECODE_TURNS = 1 << 16, 5
+LEAST_PART = 1 << 12  # of a row, for a block of a cluster
+# The widest windows for blocks of 256 and 512 threads. Small blocks hide each other's barriers, and those of 256 can
+# start beside the decoding kernel's; but a block's sample must fit its registers.
+MANY_ROWS_THREADS = ((256, 1 << 15), (512, 1 << 18))
+DECODE_CLUSTER_THREADS = ((256, 1 << 17), (512, 1 << 19))
+# Decodes differ in length. To keep a block's part under this, blocks share multiprocessors, and even take turns.
+LONG_DECODE_PART, MOST_DECODE_TURNS = 1 << 15, 5
 
 
 class HopperSelector:
@@ -36,16 +38,22 @@ def cluster_grid(rows: int, keys: int, blocks: int, threads: int) -> tuple[Grid,
     return (rows, blocks, threads, SELECTION_SHARED_BYTES + 4 * (bitmap_words + pool_words)), bitmap_words
 
 
-def choose_grid(rows: int, keys: int, only_decodes: bool, clusters_at_once: Callable[[Grid], int]) -> tuple[Grid, int]:
+def choose_grid(
+    rows: int, keys: int, only_decodes: bool, multiprocessors: int, clusters_at_once: Callable[[Grid], int]
+) -> tuple[Grid, int]:
     """Few rows get a cluster each, and many get small blocks."""
-    threads = _threads(keys, FEW_ROWS_BLOCKS)
-    for blocks in CLUSTER_SIZES:
-        if 2 * keys > blocks * _held_scores(threads):
+    threads = _threads(keys, DECODE_CLUSTER_THREADS) if only_decodes else MOST_THREADS
+    for blocks in CLUSTER_SIZES if keys > _held_scores(threads) else ():
+        may_share = only_decodes and keys > LONG_DECODE_PART
+        if keys > blocks * LEAST_PART and (may_share or rows * blocks <= multiprocessors):
             chosen = cluster_grid(rows, keys, blocks, threads)
-            turns = MOST_DECODE_TURNS if only_decodes and 2 * keys > blocks * LONGEST_DECODE_PART else 1
+            turns = MOST_DECODE_TURNS if may_share and keys > blocks * LONG_DECODE_PART else 1
             if rows <= turns * clusters_at_once(chosen[0]):
                 return chosen
-    return cluster_grid(rows, keys, 1, _threads(keys, MANY_ROWS_BLOCKS))
+    threads = _threads(keys, MANY_ROWS_THREADS)
+    if not only_decodes and keys > _held_scores(threads) and rows <= multiprocessors:
+        threads = MOST_THREADS
+    return cluster_grid(rows, keys, 1, threads)
 
 
 def _threads(keys: int, widest_windows: tuple[tuple[int, int], ...]) -> int:

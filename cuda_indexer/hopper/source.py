@@ -8,7 +8,7 @@ from dsa_indexer.backend import MIN_AMAX
 HEAD_COUNTS, HEAD_DIM = (32, 64), 128
 FILES = (
     *("hardware.cuh", "warps.cuh", "quantize.cu", "score.cu", "decode.cu"),
-    *("selection.cuh", "cutoff.cu", "marks.cu", "select.cu"),
+    *("selection.cuh", "cutoff.cu", "marks.cu", "results.cu", "select.cu"),
 )
 
 # Each kernel takes one struct: pointers, then 64-bit strides, then 32-bit integers.
@@ -24,18 +24,18 @@ Grid = tuple[int, int, int, int]
 
 MOST_SHARED_BYTES = 227 << 10
 QUANTIZING_THREADS, QUANTIZING_LANES = 256, 8
+
 SCORING_THREADS, STAGES = 384, 12
 SCORING_SHARED_BYTES = STAGES * 17024 + 1280
 MOST_SCORED_ROWS = 32768  # in one launch
-DECODING_THREADS, DECODING_STAGES, DECODING_REGISTERS = 512, 2, 96
-WARP_KEYS = 16  # that a warp of the decoding kernel copies at once
-HELD_VECTORS = 256  # its tokens times heads
-DECODING_SHARED_BYTES = 132 * (HELD_VECTORS + DECODING_THREADS // 32 * DECODING_STAGES * WARP_KEYS) + 16 * DECODING_THREADS + DECODING_THREADS // 4 * DECODING_STAGES + 128
-LEAST_SELECTING_THREADS = 256
-USUAL_SAMPLE_STRIDE = 16
+
+DECODING_THREADS, DECODING_SHARED_BYTES = 512, 109952
+WARP_KEYS = 16  # that a warp copies at once, from one page
+HELD_VECTORS = 256  # a request's tokens times heads, for one pass over its keys
+
 SELECTION_SHARED_BYTES = 41936  # before the bitmap
 LIST = 4096  # scores near the cut-off that a block can hold; also the largest k
-SPAN = 1024  # scores that a warp marks at once
+SPAN = 1024  # scores that a warp holds at once
 
 
 def text(heads: int, files: tuple[str, ...] = FILES) -> str:
@@ -49,17 +49,13 @@ def text(heads: int, files: tuple[str, ...] = FILES) -> str:
         "STAGES": STAGES,
         "SCORING_SHARED_BYTES": SCORING_SHARED_BYTES,
         "MOST_SCORED_ROWS": MOST_SCORED_ROWS,
+        "DECODING_THREADS": DECODING_THREADS,
+        "DECODING_SHARED_BYTES": DECODING_SHARED_BYTES,
+        "WARP_KEYS": WARP_KEYS,
+        "HELD_VECTORS": HELD_VECTORS,
         "SELECTION_SHARED_BYTES": SELECTION_SHARED_BYTES,
         "LIST": LIST,
         "SPAN": SPAN,
-        "DECODING_THREADS": DECODING_THREADS,
-        "DECODING_STAGES": DECODING_STAGES,
-        "DECODING_REGISTERS": DECODING_REGISTERS,
-        "WARP_KEYS": WARP_KEYS,
-        "HELD_VECTORS": HELD_VECTORS,
-        "DECODING_SHARED_BYTES": DECODING_SHARED_BYTES,
-        "LEAST_SELECTING_THREADS": LEAST_SELECTING_THREADS,
-        "USUAL_SAMPLE_STRIDE": USUAL_SAMPLE_STRIDE,
     }
     folder = resources.files("dsa_indexer.cuda.hopper")
     definitions = [f"constexpr auto {name} = {value};" for name, value in constants.items()]

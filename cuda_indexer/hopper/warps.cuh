@@ -38,6 +38,7 @@ DEVICE Prefix prefix_in_block(int value, int (&warp_sums)[32]) {
 }
 
 // Where a block's part begins, when the grid shares `total` out evenly.
-DEVICE int share_start(int total, int block) {
-  return block * (total / gridDim.x) + block * (total % gridDim.x) / gridDim.x;
+DEVICE int share_start(int total, uint32_t block) {
+  const uint32_t fraction = 0x7FFFFFFF / gridDim.x + 1;  // of 2^31, rounded up
+  return min(int(uint64_t(total) * (block * fraction) >> 31), total);
 }

@@ -11,7 +11,7 @@ from dsa_indexer.scripts.traces import read_trace
 
 K = 1024
 HEAD_DIM, PAGE_KEYS, BUDGET_MB, STEP_TOKENS = 128, 64, 512, 8 * K
-PATTERNS = ("clustered", "tied", "rising", "recent")
+PATTERNS = ("clustered", "tied", "rising", "recent", "in runs")
 TRACE_STEPS, TIMED_TRACE_STEPS, TRACE_SEQS, TRACE_CONTEXT = 400, 4, 32, 128 * K
 
 

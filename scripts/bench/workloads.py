@@ -10,7 +10,7 @@ from dsa_indexer.scripts.bench.shapes import HEAD_DIM, PAGE_KEYS, Shape
 from dsa_indexer.scripts.scene import Scene
 
 CHECKED_ROWS = 4
-RECENT_TOKENS = 2048
+RECENT_TOKENS, RUN_TOKENS = 2048, 64
 
 
 class Workload:
@@ -46,6 +46,8 @@ class Workload:
                 return noise[0] * (1 + position[:, None] / length)
             case "recent":
                 return noise * (1 + 3 * torch.exp((position[:, None] - length) / RECENT_TOKENS))
+            case "in runs":  # neighbours score alike, which misleads a sample
+                return noise.index_select(0, position // RUN_TOKENS) + noise / 10
         return noise
 
     def new_out(self) -> torch.Tensor:

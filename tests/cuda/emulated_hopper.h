@@ -18,8 +18,7 @@
 #define DEVICE_CALL inline
 #define __grid_constant__
 #define KERNEL(threads) extern "C" void
-#define SHARING_KERNEL(threads, registers) extern "C" void
-#define STAMP(i)
+#define KERNEL_WITHIN(registers) extern "C" void
 
 struct alignas(16) float4 {
   float x, y, z, w;
@@ -131,6 +130,10 @@ static char* reserve(size_t bytes) {
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 }
 
+extern "C" {
+uint32_t most_barriers;  // that a block of the last launch passed
+}
+
 static bool run_cluster(size_t shared_bytes) {
   static char *stacks = reserve(8192 * STACK), *memory = reserve(8 * SHARED);
   static std::mt19937 random;
@@ -166,6 +169,7 @@ static bool run_cluster(size_t shared_bytes) {
       }
     if (!moved) return false;
   }
+  most_barriers = std::max(most_barriers, blocks[0].meeting.round + cluster.round);
   return true;
 }
 
@@ -232,7 +236,7 @@ static void multiply(std::deque<Product> (&lanes)[32]) {
 // Returns 0, or 1 after a deadlock.
 extern "C" int launch(void (*kernel)(const void*), const void* arguments, int clusters, int size, int threads,
                       int shared) {
-  emulation::body = kernel, emulation::arguments = arguments;
+  emulation::body = kernel, emulation::arguments = arguments, emulation::most_barriers = 0;
   gridDim = {unsigned(clusters), unsigned(size)}, blockDim = {unsigned(threads), 1};
   for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x)
     if (!emulation::run_cluster(shared)) return 1;

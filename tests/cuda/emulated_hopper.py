@@ -26,6 +26,11 @@ def library(heads):
         return ctypes.CDLL(f"{folder}/kernels.so")
 
 
+def most_barriers(heads):
+    """That a block of the last launch passed."""
+    return ctypes.c_uint32.in_dll(library(heads), "most_barriers").value
+
+
 class Launcher(nullcontext):
     def __init__(self, heads):
         super().__init__()

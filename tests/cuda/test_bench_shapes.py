@@ -79,6 +79,7 @@ def test_patterns_shape_the_scores(pattern):
         "tied": len(scores.unique()) == 4,
         "rising": (scores.diff() > 0).all(),
         "recent": (scores.topk(1024).indices > 12288).float().mean() > 0.8,
+        "in runs": scores.diff().std() < scores.std() / 2,
     }[pattern]
 
 

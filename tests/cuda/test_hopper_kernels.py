@@ -125,13 +125,27 @@ def test_selection_in_every_size_of_block_cluster_and_window(pattern, device):
         assert (out[5:] == out[0]).all()
 
 
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize(
+    ("topk", "keys", "blocks", "threads"),
+    [(2048, 2050, 1, 256), (2048, 8191, 1, 256), (512, 30001, 1, 256), (4096, 70001, 1, 512), (2048, 128 * K, 8, 256)],
+)
+def test_ordinary_scores_take_the_short_way(topk, keys, blocks, threads, device):
+    """The long way gives the same result, so only its barriers show it."""
+    for pattern in ("normal", "rising", "equal"):
+        select_directly(device, scores_like(pattern, keys), [keys, keys - 1], topk, keys, blocks, threads)
+        assert (emulated_hopper.most_barriers(32) <= 15) == (pattern != "equal"), pattern
+
+
 @given(
     rows=st.integers(1, 8 * K),
     keys=st.integers(0, selection.WIDEST_WINDOW + source.LIST),
     only_decodes=st.booleans(),
 )
 def test_every_selection_grid_fits(rows, keys, only_decodes):
-    grid, bitmap_words = selection.choose_grid(rows, keys, only_decodes, lambda grid: 132 * K // (grid[1] * grid[2]))
+    grid, bitmap_words = selection.choose_grid(
+        rows, keys, only_decodes, 132, lambda grid: 132 * K // (grid[1] * grid[2])
+    )
     _, blocks, threads, shared = grid
     assert blocks <= threads // 32  # a warp fetches each block's list
     assert shared <= source.MOST_SHARED_BYTES

@@ -54,6 +54,8 @@ def test_the_hopper_kernels_compile_once_and_overlap_their_products(heads, tmp_p
     registers = dict(re.findall(r"Function (\w+):\s+REG:(\d+)", dump("-res-usage")))
     assert set(registers) == set(source.KERNELS)
     assert registers["score_keys"] == "168"  # with fewer, the scorers would wait for theirs for ever
+    # Or selection could not start beside the decoding kernel.
+    assert source.DECODING_THREADS * int(registers["score_decodes"]) + 256 * int(registers["select_best"]) <= 1 << 16
     # Where the compiler cannot prove overlap safe, it silently waits for every product.
     waits = re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", dump("-sass", "-fun", "score_keys"))
     assert waits == ["0x1"] * 7 + ["0x0"]

@@ -9,12 +9,18 @@ from dsa_indexer.scripts.bench.workloads import Workload
 
 RUNS = 400
 HUGE = 0x7E  # in every byte of a float
-STEPS = [shapes.decode(1, 1, 131072), shapes.decode(64, 1, 8192), shapes.decode(64, 2, 32768), shapes.prefill(300, 40000)]
+STEPS = [
+    shapes.decode(1, 1, 131072),
+    shapes.decode(64, 1, 8192),
+    shapes.decode(64, 2, 32768),
+    shapes.prefill(300, 40000),
+]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("heads", [32, 64])
 @pytest.mark.parametrize("shape", STEPS, ids=lambda shape: shape.name)
+@torch.inference_mode()
 def test_reruns_give_the_same_bits(shape, heads):
     indexer = Indexer(shape._replace(budget_mb=64).config(heads), "cuda", "cuda")
     work = Workload(indexer, shape)
