@@ -24,6 +24,8 @@ def median_seconds(indexer: Indexer, call: Callable[[], object]) -> float:
     times: list[float] = []
     while len(times) < LEAST_REPEATS or (len(times) < MOST_REPEATS and sum(times) < ENOUGH_SECONDS):
         times.append(once())
+    if indexer.device.type == "cuda":
+        time.sleep(min(sum(times), ENOUGH_SECONDS))  # or the power limit would slow whatever is timed next
     return statistics.median(times)
 
 

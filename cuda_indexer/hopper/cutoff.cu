@@ -49,39 +49,27 @@ DEVICE Range find_bins(int first_rank, int last_rank, int blocks) {
   return prefix.total ? Range{found.low, found.high, found.above, found.inside - found.above} : Range{0, 0, 0, 0};
 }
 
-DEVICE void count_ordinals(Scores scores, int stride, int low, uint32_t width, int shift) {
-  const int step = blockDim.x * 4 * stride;
-#pragma unroll 1
-  for (int first = threadIdx.x * 4 / PIECE * PIECE * stride + threadIdx.x * 4 % PIECE; first < scores.count;
-       first += 4 * step) {
-    float4 fours[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      if (first + i * step < scores.count)
-        fours[i] = *reinterpret_cast<const float4*>(scores.values + first + i * step);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int left = scores.count - first - i * step;
-      if (left <= 0) break;
-      const float values[4] = {fours[i].x, fours[i].y, fours[i].z, fours[i].w};
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const uint32_t offset = uint32_t(to_ordinal(values[j])) - low;
-        atomicAdd(&shared().bins[j < left && offset <= width ? offset >> shift : BINS], 1);
-      }
-    }
-  }
-}
+struct OrdinalCounter {
+  int low;
+  uint32_t width;
+  int shift;
 
-// Narrows `range` around two ranks, among one piece in `stride` of the blocks' scores. It stops once `enough` or fewer
-// are inside, or nothing more can be gained.
-DEVICE Range narrow(Range range, Scores scores, int stride, int blocks, int first_rank, int last_rank, int enough) {
+  DEVICE void operator()(float value) const {
+    const uint32_t offset = uint32_t(to_ordinal(value)) - low;
+    atomicAdd(&shared().bins[offset <= width ? offset >> shift : BINS], 1);
+  }
+};
+
+// Narrows `range` around two ranks, among the scores that the blocks' `count_scores` hand to a counter. It stops once
+// `enough` or fewer are inside, or nothing more can be gained.
+template <class CountScores>
+DEVICE Range narrow(Range range, int blocks, int first_rank, int last_rank, int enough, CountScores count_scores) {
   while (true) {
     const uint32_t width = uint32_t(range.high) - range.low;
     const int shift = max(32 - __clz(width) - BIN_BITS, 0);
     clear_bins();
     __syncthreads();
-    count_ordinals(scores, stride, range.low, width, shift);
+    count_scores(OrdinalCounter{range.low, width, shift});
     const Range bins = find_bins(first_rank - range.above, last_rank - range.above, blocks);
     if (bins.inside == 0) return {range.low, range.high, range.above, 0};
 

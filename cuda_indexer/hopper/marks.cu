@@ -2,12 +2,20 @@
 
 namespace selection {
 
-enum class Marking { ABOVE_AND_LIST, INSIDE, ADD_ABOVE };
+// What a sweep does with the scores inside its range: lists them, or counts each span's into `span_ties()`.
+enum class Inside { LISTED, COUNTED };
+
+DEVICE int* span_ties() { return shared().bins; }
+
+// The bits of a line that stand for scores.
+DEVICE uint32_t real_bits(Scores scores, int line) {
+  return __funnelshift_lc(ALL_LANES, 0, max(scores.count - line, 0));
+}
 
 // Lists the scores of a line whose bits are set.
 DEVICE void list_scores(Scores scores, int line, uint32_t bits) {
   const float* values = opaque(scores.values + line);
-  int slot = atomicAdd(&shared().tally.listed, __popc(bits));
+  int slot = atomicAdd(&shared().tally.inside, __popc(bits));
   if (slot + __popc(bits) > LIST) return;  // a list that overflows is not read
 #pragma unroll 1
   do {
@@ -18,108 +26,94 @@ DEVICE void list_scores(Scores scores, int line, uint32_t bits) {
   } while (bits);
 }
 
-// `span` holds the warp's first scores already, which are its only ones if the row is HELD.
-template <bool HELD> DEVICE void sweep(Span& span, Scores scores, Range range, Marking marking) {
+// Marks the scores above `range`. `span` holds the warp's first already, which are its only ones if the row is HELD.
+template <bool HELD> DEVICE void sweep(Span& span, Scores scores, Range range, Inside treatment) {
   const float low = from_ordinal(range.low), high = from_ordinal(range.high);
   int above_count = 0;
 #pragma unroll 1
   for (int first = warp_index() * SPAN; first < scores.count;) {
     const int line = first + 32 * lane_index();
-    const uint32_t real = __funnelshift_lc(ALL_LANES, 0, max(scores.count - line, 0));
-    const uint32_t above = span.flags([&](float value) { return value > high; }) & real;
-    const uint32_t inside = span.flags([&](float value) { return value >= low; }) & real & ~above;
+    const uint32_t above = span.flags([&](float value) { return value > high; }) & real_bits(scores, line);
+    const uint32_t inside = span.flags([&](float value) { return value >= low; }) & real_bits(scores, line) & ~above;
     first += held_scores();
     if (!HELD && first < scores.count) span.load(scores, first);
-    uint32_t& word = bitmap()[uint32_t(line) / 32];
-    word = marking == Marking::INSIDE ? inside : marking == Marking::ADD_ABOVE ? word | above : above;
+    bitmap()[uint32_t(line) / 32] = above;
     above_count += __popc(above);
-    if (marking == Marking::ABOVE_AND_LIST && inside) list_scores(scores, line, inside);
+    if (treatment == Inside::COUNTED) {
+      const int ties = warp_sum(__popc(inside));
+      if (lane_index() == 0) span_ties()[line / SPAN] = ties, atomicAdd(&shared().tally.inside, ties);
+    } else if (inside) {
+      list_scores(scores, line, inside);
+    }
     if (HELD) break;
   }
-  if (marking != Marking::ABOVE_AND_LIST) return;
   above_count = warp_sum(above_count);
   if (lane_index() == 0) atomicAdd(&shared().tally.above, above_count);
   wait_for_copies();
 }
 
-DEVICE void sweep_again(Scores scores, Range range, Marking marking) {
-  Span span;
-  span.load(scores, warp_index() * SPAN);
-  sweep<false>(span, scores, range, marking);
-}
-
-// A thread's run of the bitmap's words, a multiple of four, and where its bits stand among the block's.
-struct Bits {
-  int first, stop;
-  Prefix prefix;
-};
-
-DEVICE Bits rank_bits(int count) {
-  const int fours = ceil_div(count, 128), each = over_power_of_two(fours + blockDim.x - 1, blockDim.x);
-  const int first = threadIdx.x * each, stop = min(first + each, fours);
-  __syncthreads();
-  int own = 0;
-#pragma unroll 1
-  for (int i = first; i < stop; ++i) {
-    const int4 words = reinterpret_cast<const int4*>(bitmap())[i];
-    own += __popc(words.x) + __popc(words.y) + __popc(words.z) + __popc(words.w);
-  }
-  return {4 * first, 4 * stop, prefix_in_block(own, shared().warp_sums)};
-}
-
-// Marks the scores above `cutoff`, and the first `wanted` of the row that equal it.
-DEVICE void mark_with_ties(Scores own, int cutoff, int wanted, int blocks) {
-  __syncthreads();
-  sweep_again(own, {cutoff, cutoff}, Marking::INSIDE);
-  const Bits bits = rank_bits(own.count);
-  wanted -= prefix_in_cluster(shared().tied, bits.prefix.total, blocks).before + bits.prefix.before;
-#pragma unroll 1
-  for (int word = bits.first; word < bits.stop; ++word) {
-    uint32_t dropped = bitmap()[word];
-#pragma unroll 1
-    for (; dropped && wanted > 0; --wanted) dropped &= dropped - 1;
-    bitmap()[word] ^= dropped;
-  }
-  __syncthreads();
-  sweep_again(own, {cutoff, cutoff}, Marking::ADD_ABOVE);
-}
-
 DEVICE void mark(uint32_t column) { atomicOr(&bitmap()[column / 32], 1u << column % 32); }
 
 DEVICE void mark_listed(float cutoff) {
-  visit({shared().values, shared().tally.listed}, [&](int i, float value) {
+  visit({shared().values, shared().tally.inside}, [&](int i, float value) {
     const int column = shared().columns[i];
     if (value >= cutoff) mark(column);
   });
 }
 
-// As `mark_with_ties`, where FEW at most are tied, and all are listed.
-DEVICE void mark_listed_with_ties(float cutoff, int wanted, int blocks) {
-  int& count = shared().few_count;
-  if (threadIdx.x == 0) count = 0;
+// Marks the listed scores above `cutoff`. Those that equal it are counted into `span_ties()`, and their total returned.
+DEVICE int mark_listed_but_ties(float cutoff) {
+  clear_bins();
+  if (threadIdx.x == 0) shared().few_count = 0;
   __syncthreads();
+  visit({shared().values, shared().tally.inside}, [&](int i, float value) {
+    if (value > cutoff) mark(shared().columns[i]);
+    if (value == cutoff) atomicAdd(&span_ties()[shared().columns[i] / SPAN], 1), atomicAdd(&shared().few_count, 1);
+  });
+  __syncthreads();
+  return shared().few_count;
+}
+
+// Marks the first `wanted` scores that equal `cutoff`. It reads only the spans that hold them.
+DEVICE void mark_first_ties(Scores scores, float cutoff, int wanted) {
+  const int lane = lane_index(), warp = warp_index();
 #pragma unroll 1
-  for (int i = threadIdx.x; i < shared().tally.listed; i += blockDim.x) {
-    if (shared().values[i] > cutoff) mark(shared().columns[i]);
-    if (shared().values[i] == cutoff) shared().tied_columns[atomicAdd(&count, 1)] = shared().columns[i];
+  for (int round = 0; round < scores.count && wanted > 0; round += held_scores()) {
+    const int ties = lane * SPAN < min(held_scores(), scores.count - round) ? span_ties()[round / SPAN + lane] : 0;
+    const Prefix spans = prefix_at(ties, warp);
+    if (__shfl_sync(ALL_LANES, ties, warp) && spans.before < wanted) {
+      const int first = round + warp * SPAN, line = first + 32 * lane;
+      Span span;
+      span.load(scores, first);
+      uint32_t tied = span.flags([&](float value) { return value == cutoff; }) & real_bits(scores, line);
+      int excess = spans.before + sum_through_lane(__popc(tied)) - wanted;
+      if (excess >= __popc(tied)) tied = 0;
+#pragma unroll 1
+      for (; tied && excess > 0; --excess) tied ^= 0x80000000u >> __clz(tied);
+      bitmap()[line / 32] |= tied;
+    }
+    wanted -= spans.total;
   }
-  __syncthreads();
-  wanted -= prefix_in_cluster(shared().tied, count, blocks).before;
-  if (threadIdx.x >= count) return;
-  const int own = shared().tied_columns[threadIdx.x];
-#pragma unroll 1
-  for (int i = 0; i < count; ++i) wanted -= shared().tied_columns[i] < own;
-  if (wanted > 0) mark(own);
 }
 
 // Turns the block's bits into `shared().columns`, ascending, and returns how many there are. A barrier must follow.
 // A thread has four cursors under way, since each step waits long on the one before.
 DEVICE int list_marked(int count) {
-  const Bits bits = rank_bits(count);
-  int* next = shared().columns + bits.prefix.before;
+  const int4* bitmap_fours = reinterpret_cast<const int4*>(bitmap());
+  const int fours = ceil_div(count, 128), each = over_power_of_two(fours + blockDim.x - 1, blockDim.x);
+  const int first = threadIdx.x * each, stop = min(first + each, fours);
+  __syncthreads();
+  int own = 0;
 #pragma unroll 1
-  for (int word = bits.first; word < bits.stop; word += 4) {
-    const int4 words = *reinterpret_cast<const int4*>(bitmap() + word);
+  for (int four = first; four < stop; ++four) {
+    const int4 words = bitmap_fours[four];
+    own += __popc(words.x) + __popc(words.y) + __popc(words.z) + __popc(words.w);
+  }
+  const Prefix prefix = prefix_in_block(own, shared().warp_sums);
+  int* next = shared().columns + prefix.before;
+#pragma unroll 1
+  for (int four = first; four < stop; ++four) {
+    const int4 words = bitmap_fours[four];
     uint32_t left[4] = {uint32_t(words.x), uint32_t(words.y), uint32_t(words.z), uint32_t(words.w)};
     int* cursors[4];
 #pragma unroll
@@ -129,11 +123,11 @@ DEVICE int list_marked(int count) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int bit = 31 - __clz(left[i]);
-        if (left[i]) cursors[i][-taken] = 32 * (word + i) + bit;
+        if (left[i]) cursors[i][-taken] = 32 * (4 * four + i) + bit;
         left[i] &= ~(1u << (bit & 31));
       }
   }
-  return bits.prefix.total;
+  return prefix.total;
 }
 
 // The same for a word a thread, of which so many bits are set that testing each beats searching for them.

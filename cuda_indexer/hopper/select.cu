@@ -11,14 +11,15 @@ namespace selection {
 constexpr int USUAL_SAMPLE_STRIDE = 16, MOST_SAMPLE_STRIDE = 32, LEAST_SAMPLE_RANK = 32;
 constexpr int POOLED_AT_ONCE = 3;  // fours of scores, for a thread
 constexpr int LONG_ROW = 1 << 16;  // past it, the sparser sample saves more than its longer list costs
-constexpr float SAMPLE_DEVIATIONS = 4;
+constexpr float SAMPLE_DEVIATIONS = 4.5f;
 constexpr float SAMPLE_STRETCH = 2;  // a sample's ranks may lie above the scores that its bins are laid over
 
 // One piece in `stride` of a row, and the ranks in it between which the row's cut-off should lie.
 struct Sample {
   int stride, first_rank, last_rank;
 
-  DEVICE int most_inside() const { return stride == 1 ? LIST : over_power_of_two(LIST * 3 / 4, stride); }
+  // Listing more would risk an overflow or, for a whole row, take longer than another histogram.
+  DEVICE int most_inside() const { return stride == 1 ? LIST / 4 : over_power_of_two(LIST * 7 / 8, stride); }
 };
 
 DEVICE Sample choose_sample(int count, int topk) {
@@ -26,10 +27,12 @@ DEVICE Sample choose_sample(int count, int topk) {
   if (count <= held || most < 2) return {1, topk, topk};
   // Strides are powers of two.
   const int fitting = 2 << (31 - __clz(over_power_of_two(count - 1, held)));
-  const int stride =
-      min(max(fitting, count > LONG_ROW ? MOST_SAMPLE_STRIDE : USUAL_SAMPLE_STRIDE), 1 << (31 - __clz(most)));
-  const int rank = over_power_of_two(topk, stride), margin = int(SAMPLE_DEVIATIONS * rank * rsqrtf(rank));
-  return {stride, rank - margin, rank + margin};
+  const int wanted = count > LONG_ROW && topk <= LIST / 2 ? MOST_SAMPLE_STRIDE : USUAL_SAMPLE_STRIDE;
+  const int stride = min(max(fitting, wanted), 1 << (31 - __clz(most)));
+  // How many of the best a sample holds is near Poisson, whose square root is near normal, with a deviation of a half.
+  const float rank = over_power_of_two(topk, stride), root = rank * rsqrtf(rank);
+  const float low = root - SAMPLE_DEVIATIONS / 2, high = root + SAMPLE_DEVIATIONS / 2;
+  return {stride, int(low * low), int(high * high)};
 }
 
 // Copies every block's list into `pool`, if they fit together, and returns the row's counts.
@@ -48,8 +51,8 @@ DEVICE Tally pool_lists(float* pool, int blocks) {
       fours[i] = *reinterpret_cast<const float4*>(values + min(first + i * step, LIST - 4));
   };
   fetch();
-  const Prefix listed = prefix_at(each.listed, block);
-  const int count = listed.total <= LIST ? __shfl_sync(ALL_LANES, each.listed, block) : 0;
+  const Prefix listed = prefix_at(each.inside, block);
+  const int count = listed.total <= LIST ? __shfl_sync(ALL_LANES, each.inside, block) : 0;
 #pragma unroll 1
   while (first < count) {
 #pragma unroll
@@ -62,26 +65,24 @@ DEVICE Tally pool_lists(float* pool, int blocks) {
     if (first < count) fetch();
   }
   const Tally earlier = lane_index() < blockIdx.y ? each : Tally{};
-  if (warp == 0) shared().earlier = {warp_sum(earlier.above), warp_sum(earlier.listed)};
+  if (warp == 0) shared().earlier = {warp_sum(earlier.above), warp_sum(earlier.inside)};
   __syncthreads();
   return {warp_sum(each.above), listed.total};
 }
 
-// Gives `range` the counts of its sweep, and says whether it holds the cut-off and is narrow enough. If it does not
-// hold it, it becomes the range of all scores.
+// Gives `range` the counts of its sweep, and says whether it holds the cut-off. If not, it becomes that of all scores.
 DEVICE bool prove(Range& range, bool guessed, const Part& part, int topk) {
-  clear_bins();
   const Tally tally = pool_lists(part.list, part.blocks);
-  range.above = tally.above, range.inside = tally.listed;
-  const bool holds_cutoff = !guessed || (range.above < topk && topk <= range.above + range.inside);
-  if (!holds_cutoff) range = {};
-  return holds_cutoff && (range.inside <= LIST || range.low == range.high);
+  range.above = tally.above, range.inside = tally.inside;
+  if (!guessed || (range.above < topk && (topk <= range.above + range.inside || range.low == -INFINITE))) return true;
+  range = {};
+  return false;
 }
 
 // Adds them to `shared().earlier.above`, which is then where the block's own begin in the result.
 DEVICE void count_earlier_winners(const float* pool, float cutoff) {
   int winners = 0;
-  visit({pool, shared().earlier.listed}, [&](int, float value) { winners += value >= cutoff; });
+  visit({pool, shared().earlier.inside}, [&](int, float value) { winners += value >= cutoff; });
   winners = warp_sum(winners);
   if (lane_index() == 0) atomicAdd(&shared().earlier.above, winners);
 }
@@ -105,13 +106,14 @@ template <bool HELD> DEVICE bool mark_quickly(const Part& part, int topk, Progre
   const Ruler ruler = count_spans(span, loaded, HELD ? 1 : SAMPLE_STRETCH);
   if (!HELD) span.load(part.own, first);
   Range range = ruler.ordinals(find_bins(sample.first_rank, sample.last_rank, 1));
+  if (HELD) range.inside = min(range.inside, part.row.count - range.above);  // the lowest bin has the spans' NaN too
   if (range.inside > sample.most_inside()) return false;
-  sweep<HELD>(span, part.own, range, Marking::ABOVE_AND_LIST);
-  const bool proven = prove(range, true, part, topk);
-  if (proven && range.inside <= LIST && range.above + range.inside > topk)
-    range = find_in_list(range, {part.list, range.inside}, topk);
+  sweep<HELD>(span, part.own, range, Inside::LISTED);
+  clear_bins();
+  const bool proven = prove(range, true, part, topk) && range.inside <= LIST;
+  if (proven && range.above + range.inside > topk) range = find_in_list(range, {part.list, range.inside}, topk);
   progress = {range, true, proven};
-  if (!proven || range.above + range.inside > topk) return false;
+  if (!proven || range.above + range.inside != topk) return false;
   const float cutoff = from_ordinal(range.low);
   mark_listed(cutoff);
   if (part.blocks > 1) count_earlier_winners(part.list, cutoff);
@@ -121,22 +123,36 @@ template <bool HELD> DEVICE bool mark_quickly(const Part& part, int topk, Progre
 // Does the rest, whatever the scores are.
 DEVICE void mark_surely(const Part& part, int topk, Progress progress) {
   Range range = progress.range;
-  Sample sample = choose_sample(part.row.count, topk);
+  Inside treatment = Inside::LISTED;
   for (; !progress.proven; progress.sampled = true) {
     sync(part.blocks);
     if (threadIdx.x == 0) shared().tally = {};
-    if (progress.sampled || sample.stride == 1) sample = {1, topk, topk};
-    range =
-        narrow(range, part.own, sample.stride, part.blocks, sample.first_rank, sample.last_rank, sample.most_inside());
-    if (sample.stride == 1 && range.inside > LIST) break;
-    sweep_again(part.own, range, Marking::ABOVE_AND_LIST);
-    progress.proven = prove(range, sample.stride > 1, part, topk);
+    const Sample sample = progress.sampled ? Sample{1, topk, topk} : choose_sample(part.row.count, topk);
+    const bool guessed = sample.stride > 1;
+    range = narrow(range, guessed ? 1 : part.blocks, sample.first_rank, sample.last_rank, sample.most_inside(),
+                   [&](OrdinalCounter count) { visit_pieces(guessed ? part.row : part.own, sample.stride, count); });
+    treatment = range.low == range.high ? Inside::COUNTED : Inside::LISTED;
+    if (guessed && treatment == Inside::LISTED && range.inside > sample.most_inside()) {
+      range = {};
+      continue;
+    }
+    Span span;
+    span.load(part.own, warp_index() * SPAN);
+    sweep<false>(span, part.own, range, treatment);
+    progress.proven = prove(range, guessed, part, topk) && (treatment == Inside::COUNTED || range.inside <= LIST);
   }
-  if (range.inside <= LIST && range.above + range.inside > topk && range.low != range.high)
-    range = narrow(range, {part.list, range.inside}, 1, 1, topk, topk, 0);
-  if (range.above + range.inside <= topk) mark_listed(from_ordinal(range.low));
-  else if (range.inside <= FEW) mark_listed_with_ties(from_ordinal(range.low), topk - range.above, part.blocks);
-  else mark_with_ties(part.own, range.low, topk - range.above, part.blocks);
+  int own_ties = shared().tally.inside;
+  if (treatment == Inside::LISTED) {
+    if (range.above + range.inside > topk && range.low != range.high) {
+      const Scores list = {part.list, range.inside};
+      range = narrow(range, 1, topk, topk, 0,
+                     [&](OrdinalCounter count) { visit(list, [&](int, float value) { count(value); }); });
+    }
+    if (range.above + range.inside <= topk) return mark_listed(from_ordinal(range.low));
+    own_ties = mark_listed_but_ties(from_ordinal(range.low));
+  }
+  const int earlier_ties = prefix_in_cluster(shared().tied, own_ties, part.blocks).before;
+  mark_first_ties(part.own, from_ordinal(range.low), topk - range.above - earlier_ties);
 }
 
 // A call that nothing follows, so that it costs the usual way no registers, and no instructions to fetch.

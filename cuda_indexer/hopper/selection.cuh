@@ -20,7 +20,7 @@ struct alignas(16) Range {
 };
 
 struct Tally {
-  int above, listed;
+  int above, inside;
 };
 
 // A bitmap follows it and, in a cluster, room for every block's list together.
@@ -29,7 +29,6 @@ struct alignas(16) Shared {
   float values[LIST];
   int columns[LIST];
   float few[FEW];
-  int tied_columns[FEW];
   int warp_sums[32], warp_lows[32], warp_highs[32];
   Range found;
   Tally tally, earlier;  // the block's own, and those of the blocks before it in its cluster
@@ -75,10 +74,14 @@ template <class Use> DEVICE void visit(Scores list, Use use) {
 struct Span {
   float values[32];
 
+  static DEVICE int lane_start(int first, int stride) {
+    const int lane = lane_index();
+    return (first + lane / 8 * 256 + lane % 8 * 4 / PIECE * PIECE) * stride + lane * 4 % PIECE;
+  }
+
   // Takes one piece in `stride`, and `first` counts those alone. Stale scores follow the last, and then NaN.
   DEVICE void load(Scores scores, int first, int stride = 1) {
-    const int lane = lane_index(),
-              own = (first + lane / 8 * 256 + lane % 8 * 4 / PIECE * PIECE) * stride + lane * 4 % PIECE;
+    const int own = lane_start(first, stride);
     const float* source = opaque(scores.values + own);
     const auto load_lines = [&](bool whole) {
 #pragma unroll
@@ -92,6 +95,13 @@ struct Span {
     };
     if ((first + SPAN) * stride <= scores.count) load_lines(true);
     else load_lines(false);
+  }
+
+  DEVICE void blank_stale_scores(Scores scores, int first, int stride) {
+    const int left = scores.count - lane_start(first, stride);
+#pragma unroll
+    for (int i = 0; i < 32; ++i)
+      if (i % 4 && i / 4 * 32 * stride + i % 4 >= left) values[i] = __int_as_float(NOT_A_NUMBER);
   }
 
   // Lane i receives a bit for each score of line i.
@@ -122,6 +132,18 @@ struct Arguments {
   int64_t score_stride, out_row_stride, out_column_stride;
   int first_key, stop_key, topk, depth, bitmap_words;
 };
+
+// The block calls `use(score)` for one piece in `stride` of the scores, and for some NaN.
+template <class Use> DEVICE void visit_pieces(Scores scores, int stride, Use use) {
+#pragma unroll 1
+  for (int first = warp_index() * SPAN; first * stride < scores.count; first += held_scores()) {
+    Span span;
+    span.load(scores, first, stride);
+    if ((first + SPAN) * stride > scores.count) span.blank_stale_scores(scores, first, stride);
+#pragma unroll
+    for (float value : span.values) use(value);
+  }
+}
 
 DEVICE int64_t own_row() { return gridDim.x - 1 - blockIdx.x; }  // a prefill's longest rows first
 

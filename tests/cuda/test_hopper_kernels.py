@@ -62,6 +62,7 @@ def scores_like(pattern, length):
         "clustered": 1000 + normal / 100,
         "tied": normal.round(),
         "repeated": normal[position % (length // 3)] + (position == normal.argmin()) * 99,
+        "half tied": (normal + 2).clamp(max=0) + (position % 70 == 0) * normal.abs(),
         "equal": torch.zeros(length).copysign(normal),
         "two values": (position % 17 == 3).float(),
         "rising": position.float(),
@@ -78,7 +79,7 @@ def scores_like(pattern, length):
 
 PATTERNS = [
     *("normal", "clustered", "tied", "equal", "two values", "rising", "falling", "any bits", "mostly NaN", "all NaN"),
-    *("infinite", "high where sampled", "low where sampled", "NaN where sampled", "repeated"),
+    *("infinite", "high where sampled", "low where sampled", "NaN where sampled", "repeated", "half tied"),
 ]
 
 
