@@ -13,7 +13,7 @@ from dsa_indexer.hpu.buckets import Buckets, Tile
 from dsa_indexer.hpu.footprint import TileShape
 from dsa_indexer.hpu.host_schedule import Tiles
 from dsa_indexer.hpu.layer import Layer
-from dsa_indexer.hpu.numerics import Numerics
+from dsa_indexer.hpu.numerics import Numerics, has_widening_matmul
 from dsa_indexer.hpu.opaque import Opaque
 from dsa_indexer.hpu.programs import Tensors
 from dsa_indexer.hpu.runner import LazyRunner, Runner, choose_runner
@@ -33,7 +33,8 @@ class HpuBackend(Backend):
         fp8 = config.cache_dtype == "fp8"
         if self._on_gaudi and fp8:
             self.fp8_max = gaudi.fp8_max()
-        self._numerics = Numerics(fp8, self.fp8_max, config.scale_format == "ue8m0", self._on_gaudi)
+        widening = not self._on_gaudi and has_widening_matmul(device)
+        self._numerics = Numerics(fp8, self.fp8_max, config.scale_format == "ue8m0", self._on_gaudi, widening)
         if not config.pad and compile:
             raise ValueError("compile=True makes a graph for each static shape, so it needs pad=True, got pad=False")
         self._runner = choose_runner(device, compile if config.pad else False, budget_bytes(config))

@@ -8,7 +8,10 @@ from dsa_indexer.backend import MIN_AMAX
 from dsa_indexer.checks import FP8
 from dsa_indexer.hpu import gaudi
 
-WIDENING_MATMUL = torch.__version__ >= "2.11"  # FP16 to FP32 on a GPU's tensor cores, under Inductor too
+
+def has_widening_matmul(device: torch.device) -> bool:
+    """Whether BF16 operands, which hold FP8 exactly, can give FP32 on tensor cores, under Inductor too."""
+    return device.type == "cuda" and torch.__version__ >= "2.11" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Numerics:
     fp8_max: float
     power_of_two_scales: bool
     on_gaudi: bool
+    widening_matmul: bool = False
 
     def quantize(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """FP32 `x` as the cache's tensors hold it: values and, with FP8, a scale for each vector."""
@@ -46,7 +50,7 @@ class Numerics:
         requests, rows, heads, dim = q.shape
         q = q.view(requests, rows * heads, dim)
         if not self.on_gaudi:
-            q = q.half() if self.fp8 and q.is_cuda and WIDENING_MATMUL else q.float()  # FP16 holds FP8 exactly
+            q = q.bfloat16() if self.widening_matmul else q.float()
         weights = weights.view(requests, rows * heads, 1)
         # The view comes last: in a traced graph, writing through one adds nodes for each piece.
         scores = torch.cat(
@@ -62,4 +66,4 @@ class Numerics:
         if self.on_gaudi and self.fp8:
             return gaudi.fp8_products(q, keys)
         keys = keys.to(q.dtype).transpose(1, 2)
-        return torch.bmm(q, keys, out_dtype=torch.float32) if q.dtype == torch.float16 else torch.bmm(q, keys).float()
+        return torch.bmm(q, keys, out_dtype=torch.float32) if self.widening_matmul else torch.bmm(q, keys).float()

@@ -1,11 +1,12 @@
-"""A caller's autocast changes no stored key, score or index."""
+"""A caller's autocast and matmul settings change no stored key, score or index."""
 
 import backends
 import pytest
 import torch
 from gaudi import steps
 
-from dsa_indexer import Indexer
+from dsa_indexer import Indexer, IndexerConfig
+from dsa_indexer.scripts.scene import Scene
 
 CONFIG = steps.small_config(max_model_len=256, max_num_seqs=1, max_num_batched_tokens=4)
 
@@ -40,3 +41,10 @@ def test_results_keep_their_bits_in_a_callers_graph():
     expected, layer = layer_of(indexer, False)(), layer_of(indexer, False)
     with torch.autocast("cpu"):
         assert all(map(torch.equal, torch.compile(layer, backend="aot_eager", fullgraph=True)(), expected))
+
+
+@pytest.mark.gpu
+def test_a_callers_fp16_accumulation_changes_nothing(monkeypatch):
+    scene = Scene(Indexer(IndexerConfig(topk=16, max_model_len=1024), "cuda", "hpu"), [300]).fill()
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    scene.check_step("host", [5])

@@ -5,7 +5,7 @@
 
 namespace selection {
 
-constexpr int THREAD_BINS = BINS / 256;  // every block has that many threads
+constexpr int THREAD_BINS = BINS / 256;  // every block has 256 threads or more
 
 DEVICE void clear_bins() {
   if (threadIdx.x >= BINS / THREAD_BINS) return;
@@ -32,7 +32,7 @@ DEVICE Range find_bins(int first_rank, int last_rank, int blocks) {
   for (int count : counts) own += count;
   const Prefix prefix = prefix_in_block(own, shared().warp_sums);
   const int first = min(first_rank, prefix.total), last = min(last_rank, prefix.total);
-  Range& found = shared().found;
+  Range& found = shared().found;  // until it is read, `inside` includes `above`
   if (prefix.before < last && prefix.before + own >= first) {
     int through = prefix.before, top = lowest + THREAD_BINS - 1, bottom = lowest, above = through,
         reached = through + own;

@@ -18,13 +18,14 @@ DEVICE uint8_t* shared_memory() {
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Kernels are launched before their predecessors end, so each calls this before it touches global memory.
+// Kernels are launched before their predecessors end, so each calls this before it touches global memory. The next
+// kernel may start only after this, so it can read at once what was written before this one began.
 DEVICE void follow_previous_kernel() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 // Publishes the block's own shared memory alone, since the default barrier would wait for every global store too.
-// So a load from elsewhere must have been used before the barrier that lets its source change.
+// So a load from elsewhere, if it is used at all, must be used before the barrier that lets its source change.
 DEVICE void sync_cluster() {
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::

@@ -81,7 +81,7 @@ class HopperPipeline(Pipeline):
                 )
                 for first_key in range(0, keys, window) if scored else (0,):
                     stop_key = min(first_key + window, keys)
-                    if scored:
+                    if scored:  # directly before selection, which then reads `visible` without waiting
                         self._score(step, launch, *queries, first_key, stop_key, topk, scores, stride)
                     launcher.launch(
                         "select_best",

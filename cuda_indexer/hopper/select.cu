@@ -3,8 +3,8 @@
 // A block, or a cluster of them, takes a row. A histogram guesses a range of scores that holds the cut-off: of the
 // whole row if it fits the block's registers, else of a sample. One sweep then sets a bit for each score above the
 // range and lists those within it. Its counts prove the guess, or send the row back to histograms of every score. The
-// list's winners get their bits, and the bits are written out in order. Atomics only count, so the result does not
-// depend on their timing.
+// list's winners get their bits, and the bits are written out in order. Only the list's order depends on timing, and
+// nothing depends on that.
 
 namespace selection {
 
@@ -90,7 +90,7 @@ DEVICE void count_earlier_winners(const float* pool, float cutoff) {
 // How far the usual way got. A range is proven once its sweep's marks and list can stand.
 struct Progress {
   Range range;
-  bool sampled, proven;
+  bool guess_spent, proven;
 };
 
 // Sets the bits of the row's best `topk` that lie in the block's part, or says how far it got.
@@ -124,10 +124,10 @@ template <bool HELD> DEVICE bool mark_quickly(const Part& part, int topk, Progre
 DEVICE void mark_surely(const Part& part, int topk, Progress progress) {
   Range range = progress.range;
   Inside treatment = Inside::LISTED;
-  for (; !progress.proven; progress.sampled = true) {
+  for (; !progress.proven; progress.guess_spent = true) {
     sync(part.blocks);
     if (threadIdx.x == 0) shared().tally = {};
-    const Sample sample = progress.sampled ? Sample{1, topk, topk} : choose_sample(part.row.count, topk);
+    const Sample sample = progress.guess_spent ? Sample{1, topk, topk} : choose_sample(part.row.count, topk);
     const bool guessed = sample.stride > 1;
     range = narrow(range, guessed ? 1 : part.blocks, sample.first_rank, sample.last_rank, sample.most_inside(),
                    [&](OrdinalCounter count) { visit_pieces(guessed ? part.row : part.own, sample.stride, count); });

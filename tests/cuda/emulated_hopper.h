@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <random>
 #include <vector>
 
@@ -173,11 +174,13 @@ static bool run_cluster(size_t shared_bytes) {
   return true;
 }
 
+static std::map<const void*, std::deque<Copy>> streams;  // by their barrier
+
 static std::deque<Copy>& copies() { return self->warp->copies[self->thread % 32]; }
 
-static void finish_copies() {
-  for (const Copy& copy : copies()) std::memcpy(copy.target, copy.source, copy.bytes);
-  copies().clear();
+static void finish_copies(std::deque<Copy>& pending = copies()) {
+  for (const Copy& copy : pending) std::memcpy(copy.target, copy.source, copy.bytes);
+  pending.clear();
 }
 
 static void start_copy(void* target, const void* source, int bytes) {
@@ -254,11 +257,6 @@ inline float __int_as_float(int value) { return __builtin_bit_cast(float, value)
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
-inline uint32_t __brev(uint32_t bits) {
-  uint32_t reversed = 0;
-  for (int bit = 0; bit < 32; ++bit) reversed |= (bits >> bit & 1) << (31 - bit);
-  return reversed;
-}
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, int shift) {
   return (uint64_t(high) << 32 | low) >> shift % 32;
 }
@@ -329,13 +327,16 @@ struct Barrier {
   uint8_t expected, arrived;
   uint16_t awaited_bytes;
 
-  void expect(int arrivals) { *this = {0, uint8_t(arrivals), 0, 0}; }
+  void expect(int arrivals) { *this = {0, uint8_t(arrivals), 0, 0}, emulation::streams.erase(this); }
   void arrive() {
     if (++arrived == expected) arrived = 0, parity ^= 1;
   }
   void arrive_once_copied() { emulation::finish_copies(), arrive(); }
   void arrive_once_streamed(int bytes) { awaited_bytes = bytes; }
-  void wait(int phase) { emulation::wait_while(&parity, phase); }
+  void wait(int phase) {
+    emulation::wait_while(&parity, phase);
+    emulation::finish_copies(emulation::streams[this]);
+  }
 };
 
 inline void copy_16_async(void* target, const void* source) { emulation::start_copy(target, source, 16); }
@@ -345,7 +346,8 @@ inline void publish_shared_memory() {}
 
 inline void stream_async(void* target, const void* source, int bytes, Barrier& barrier) {
   if ((uintptr_t(target) | uintptr_t(source) | bytes) % 16) __builtin_trap();
-  std::memcpy(target, source, bytes);
+  std::memset(target, 0x7B, bytes);
+  emulation::streams[&barrier].push_back({target, source, bytes});
   if ((barrier.awaited_bytes -= bytes) == 0) barrier.arrive();
 }
 

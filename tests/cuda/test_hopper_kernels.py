@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from dsa_indexer import Indexer, IndexerConfig, reference
 from dsa_indexer.cuda import choice, target
 from dsa_indexer.cuda.hopper import compiler, selection, source
+from dsa_indexer.intmath import round_up
 from dsa_indexer.scripts import verify
 from dsa_indexer.scripts.check import subject
 from dsa_indexer.scripts.check.command import CASES
@@ -61,7 +62,7 @@ def scores_like(pattern, length):
         "normal": normal,
         "clustered": 1000 + normal / 100,
         "tied": normal.round(),
-        "repeated": normal[position % (length // 3)] + (position == normal.argmin()) * 99,
+        "repeated": normal[position % (length // 3 + 1)],
         "half tied": (normal + 2).clamp(max=0) + (position % 70 == 0) * normal.abs(),
         "equal": torch.zeros(length).copysign(normal),
         "two values": (position % 17 == 3).float(),
@@ -124,6 +125,27 @@ def test_selection_in_every_size_of_block_cluster_and_window(pattern, device):
             expected = reference.top_positions(scores[:length], topk).tolist()
             assert out[row].tolist() == expected + [-1] * (topk - len(expected)), (topk, keys, shape, row)
         assert (out[5:] == out[0]).all()
+
+
+def test_selection_of_mixed_patterns(device):
+    @settings(max_examples=60)
+    @given(
+        patterns=st.tuples(*[st.sampled_from(PATTERNS)] * 2),
+        period=st.sampled_from([2, 16, 128, 256, 5000]),
+        topk=st.one_of(st.integers(1, source.LIST), st.sampled_from([512, 2048, source.LIST])),
+        more=st.one_of(st.integers(1, 9), st.integers(1, 50 * K)),
+        windows=st.integers(1, 3),
+        blocks=st.sampled_from([1, 2, 8]),
+    )
+    def check(patterns, period, topk, more, windows, blocks):
+        keys = topk + more
+        scores = torch.where(torch.arange(keys) % period < period / 8, *(scores_like(each, keys) for each in patterns))
+        window = min(keys, round_up(keys // windows + 1, K))
+        expected = reference.top_positions(scores, topk).tolist()
+        (row,) = select_directly(device, scores, [keys], topk, window, blocks, 256).tolist()
+        assert row == expected + [-1] * (topk - len(expected))
+
+    check()
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
