@@ -13,27 +13,38 @@ DEVICE void clear_bins() {
   own[0] = own[BINS / 8] = {};
 }
 
-// The bins of two ranks, counted from 1 at the best, in the sum of the blocks' histograms.
+DEVICE void add_bins(int (&counts)[THREAD_BINS], const int* bins) {
+#pragma unroll
+  for (int i = 0; i < THREAD_BINS; i += 4) {
+    const int4 four = *reinterpret_cast<const int4*>(bins + i);
+    counts[i] += four.x, counts[i + 1] += four.y, counts[i + 2] += four.z, counts[i + 3] += four.w;
+  }
+}
+
+// The bins of two ranks, counted from 1 at the best, in the sum of the blocks' histograms. A cluster has no list yet.
 DEVICE Range find_bins(int first_rank, int last_rank, int blocks) {
-  sync(blocks);
+  __syncthreads();
   const int lowest = BINS - THREAD_BINS * int(threadIdx.x + 1);
   int counts[THREAD_BINS] = {}, own = 0;
-#pragma unroll 2
-  for (int block = 0; block < (lowest >= 0 ? blocks : 0); ++block) {
-    const int4* bins = reinterpret_cast<const int4*>(shared().bins + lowest);
-    if (blocks > 1) bins = in_cluster_block(bins, block);
-#pragma unroll
-    for (int i = 0; i < THREAD_BINS; i += 4) {
-      const int4 four = bins[i / 4];
-      counts[i] += four.x, counts[i + 1] += four.y, counts[i + 2] += four.z, counts[i + 3] += four.w;
-    }
-  }
+  if (lowest >= 0) add_bins(counts, shared().bins + lowest);
 #pragma unroll
   for (int count : counts) own += count;
+  if (blocks > 1) {
+    // Other blocks' memory is slow, so only the threads that hold a rank will read their bins.
+    int& posted = shared().columns[threadIdx.x];
+    posted = own;
+    sync_cluster();
+#pragma unroll
+    for (int other = 1; other < MOST_BLOCKS; ++other)
+      own += other < blocks && lowest >= 0 ? *in_cluster_block(&posted, blockIdx.y ^ other) : 0;
+  }
   const Prefix prefix = prefix_in_block(own, shared().warp_sums);
   const int first = min(first_rank, prefix.total), last = min(last_rank, prefix.total);
   Range& found = shared().found;  // until it is read, `inside` includes `above`
   if (prefix.before < last && prefix.before + own >= first) {
+#pragma unroll
+    for (int other = 1; other < MOST_BLOCKS; ++other)
+      if (other < blocks && own) add_bins(counts, in_cluster_block(shared().bins + lowest, blockIdx.y ^ other));
     int through = prefix.before, top = lowest + THREAD_BINS - 1, bottom = lowest, above = through,
         reached = through + own;
 #pragma unroll
@@ -49,35 +60,47 @@ DEVICE Range find_bins(int first_rank, int last_rank, int blocks) {
   return prefix.total ? Range{found.low, found.high, found.above, found.inside - found.above} : Range{0, 0, 0, 0};
 }
 
+// Counts the scores of a range into bins of ordinals, and notes how near they come to its ends.
 struct OrdinalCounter {
   int low;
   uint32_t width;
   int shift;
+  Gaps gaps = {width, width};
 
-  DEVICE void operator()(float value) const {
+  DEVICE void operator()(float value) {
     const uint32_t offset = uint32_t(to_ordinal(value)) - low;
     atomicAdd(&shared().bins[offset <= width ? offset >> shift : BINS], 1);
+    gaps = {min(gaps.low, offset), min(gaps.high, width - offset)};
   }
 };
 
-// Narrows `range` around two ranks, among the scores that the blocks' `count_scores` hand to a counter. It stops once
-// `enough` or fewer are inside, or nothing more can be gained.
+DEVICE Gaps least_in_warp(Gaps gaps) {
+  return {__reduce_min_sync(ALL_LANES, gaps.low), __reduce_min_sync(ALL_LANES, gaps.high)};
+}
+
+// Narrows `range` around rank `topk`, among the scores that the blocks' `count_scores` hand to a counter. It stops once
+// `enough` or fewer are inside, or all of those win, or all are equal.
 template <class CountScores>
-DEVICE Range narrow(Range range, int blocks, int first_rank, int last_rank, int enough, CountScores count_scores) {
-  while (true) {
+DEVICE Range narrow(Range range, int blocks, int topk, int enough, CountScores count_scores) {
+  for (int level = 0;; ++level) {
     const uint32_t width = uint32_t(range.high) - range.low;
     const int shift = max(32 - __clz(width) - BIN_BITS, 0);
+    Gaps& posted = shared().gaps[level % 2];  // another block may still read the last level's
+    if (threadIdx.x == 0) posted = {width, width};
     clear_bins();
     __syncthreads();
-    count_scores(OrdinalCounter{range.low, width, shift});
-    const Range bins = find_bins(first_rank - range.above, last_rank - range.above, blocks);
-    if (bins.inside == 0) return {range.low, range.high, range.above, 0};
+    OrdinalCounter counter = {range.low, width, shift};
+    count_scores(counter);
+    Gaps gaps = least_in_warp(counter.gaps);
+    if (lane_index() == 0) atomicMin(&posted.low, gaps.low), atomicMin(&posted.high, gaps.high);
+    const Range bin = find_bins(topk - range.above, topk - range.above, blocks);
+    if (bin.inside == 0) return {range.low, range.high, range.above, 0};
 
-    const uint32_t top = bins.high, bottom = bins.low;
-    range = {int(range.low + (bottom << shift)), int(range.low + min(width, (top << shift) + ((1u << shift) - 1))),
-             range.above + bins.above, bins.inside};
-    const bool all_win = first_rank == last_rank && range.above + range.inside <= last_rank;
-    if (range.inside <= enough || all_win || shift == 0 || top - bottom > BINS / 4) return range;
+    gaps = least_in_warp(blocks > 1 ? *in_cluster_block(&posted, lane_index() & (blocks - 1)) : posted);
+    const uint32_t start = uint32_t(bin.low) << shift, last = start + ((1u << shift) - 1);
+    range = {int(range.low + max(start, gaps.low)), int(range.low + min(last, width - gaps.high)),
+             range.above + bin.above, bin.inside};
+    if (range.inside <= enough || range.above + range.inside <= topk || range.low == range.high) return range;
   }
 }
 
@@ -104,9 +127,9 @@ struct Ruler {
   }
 };
 
-// Counts the block's spans into bins over `stretch` times the range of some of their scores. Only the warps that are
-// `loaded` have one.
-DEVICE Ruler count_spans(const Span& span, bool loaded, float stretch) {
+// Clears the bins, and lays them over `stretch` times the range of some of the block's spans' scores. Only the warps
+// that are `loaded` have one.
+DEVICE Ruler lay_bins(const Span& span, bool loaded, float stretch) {
   clear_bins();
   int low = INFINITE, high = -INFINITE;
   if (loaded) {
@@ -118,13 +141,8 @@ DEVICE Ruler count_spans(const Span& span, bool loaded, float stretch) {
   if (lane_index() == 0) shared().warp_lows[threadIdx.x / 32] = low, shared().warp_highs[threadIdx.x / 32] = high;
   __syncthreads();
   const int warp = lane_index() & (blockDim.x / 32 - 1);
-  const Ruler ruler(__reduce_min_sync(ALL_LANES, shared().warp_lows[warp]),
-                    __reduce_max_sync(ALL_LANES, shared().warp_highs[warp]), stretch);
-  if (loaded) {
-#pragma unroll
-    for (float value : span.values) atomicAdd(&shared().bins[ruler.bin(value)], 1);
-  }
-  return ruler;
+  return Ruler(__reduce_min_sync(ALL_LANES, shared().warp_lows[warp]),
+               __reduce_max_sync(ALL_LANES, shared().warp_highs[warp]), stretch);
 }
 
 // Narrows `range`, whose scores are all in `list`, to the one of rank `topk`, unless too many are close to it.

@@ -9,6 +9,7 @@
 namespace selection {
 
 constexpr int USUAL_SAMPLE_STRIDE = 16, MOST_SAMPLE_STRIDE = 32, LEAST_SAMPLE_RANK = 32;
+constexpr int SHORT_LIST = 1024;   // listing more takes longer than another histogram of a short row
 constexpr int POOLED_AT_ONCE = 3;  // fours of scores, for a thread
 constexpr int LONG_ROW = 1 << 16;  // past it, the sparser sample saves more than its longer list costs
 constexpr float SAMPLE_DEVIATIONS = 4.5f;
@@ -18,13 +19,13 @@ constexpr float SAMPLE_STRETCH = 2;  // a sample's ranks may lie above the score
 struct Sample {
   int stride, first_rank, last_rank;
 
-  // Listing more would risk an overflow or, for a whole row, take longer than another histogram.
-  DEVICE int most_inside() const { return stride == 1 ? LIST / 4 : over_power_of_two(LIST * 7 / 8, stride); }
+  // With more, a sample's list might overflow.
+  DEVICE int most_inside() const { return stride == 1 ? SHORT_LIST : over_power_of_two(LIST * 7 / 8, stride); }
 };
 
 DEVICE Sample choose_sample(int count, int topk) {
   const int held = held_scores(), most = min(topk / LEAST_SAMPLE_RANK, MOST_SAMPLE_STRIDE);
-  if (count <= held || most < 2) return {1, topk, topk};
+  if (most < 2) return {1, topk, topk};
   // Strides are powers of two.
   const int fitting = 2 << (31 - __clz(over_power_of_two(count - 1, held)));
   const int wanted = count > LONG_ROW && topk <= LIST / 2 ? MOST_SAMPLE_STRIDE : USUAL_SAMPLE_STRIDE;
@@ -70,15 +71,6 @@ DEVICE Tally pool_lists(float* pool, int blocks) {
   return {warp_sum(each.above), listed.total};
 }
 
-// Gives `range` the counts of its sweep, and says whether it holds the cut-off. If not, it becomes that of all scores.
-DEVICE bool prove(Range& range, bool guessed, const Part& part, int topk) {
-  const Tally tally = pool_lists(part.list, part.blocks);
-  range.above = tally.above, range.inside = tally.inside;
-  if (!guessed || (range.above < topk && (topk <= range.above + range.inside || range.low == -INFINITE))) return true;
-  range = {};
-  return false;
-}
-
 // Adds them to `shared().earlier.above`, which is then where the block's own begin in the result.
 DEVICE void count_earlier_winners(const float* pool, float cutoff) {
   int winners = 0;
@@ -87,33 +79,46 @@ DEVICE void count_earlier_winners(const float* pool, float cutoff) {
   if (lane_index() == 0) atomicAdd(&shared().earlier.above, winners);
 }
 
-// How far the usual way got. A range is proven once its sweep's marks and list can stand.
+// How far the usual way got: to a range that holds the cut-off, whose scores may be listed and all above them marked.
 struct Progress {
   Range range;
-  bool guess_spent, proven;
+  bool listed;
 };
 
 // Sets the bits of the row's best `topk` that lie in the block's part, or says how far it got.
 template <bool HELD> DEVICE bool mark_quickly(const Part& part, int topk, Progress& progress) {
   const Sample sample = HELD ? Sample{1, topk, topk + STALE_SCORES} : choose_sample(part.row.count, topk);
   if (threadIdx.x == 0) shared().tally = {};
-  const int first = warp_index() * SPAN;
+  // A warp's spans of the sample are adjacent, so that the warps' first ones cover the row between them.
+  const int spans = HELD ? 1 : over_power_of_two(part.row.count - 1, held_scores() * sample.stride) + 1;
+  const int first = warp_index() * spans * SPAN;
   const bool loaded = first * sample.stride < part.row.count;
   follow_previous_kernel();
-  if (!HELD && part.row.count > held_scores() * sample.stride) return false;
+  if (!HELD && sample.stride == 1) return false;
   Span span;
   if (loaded) span.load(part.row, first, sample.stride);
-  const Ruler ruler = count_spans(span, loaded, HELD ? 1 : SAMPLE_STRETCH);
-  if (!HELD) span.load(part.own, first);
+  const Ruler ruler = lay_bins(span, loaded, HELD ? 1 : SAMPLE_STRETCH);
+#pragma unroll 1
+  for (int next = first + SPAN; loaded; next += SPAN) {
+#pragma unroll
+    for (float value : span.values) atomicAdd(&shared().bins[ruler.bin(value)], 1);
+    if (next == first + spans * SPAN || next * sample.stride >= part.row.count) break;
+    span.load(part.row, next, sample.stride);
+  }
+  if (!HELD) span.load(part.own, warp_index() * SPAN);
   Range range = ruler.ordinals(find_bins(sample.first_rank, sample.last_rank, 1));
   if (HELD) range.inside = min(range.inside, part.row.count - range.above);  // the lowest bin has the spans' NaN too
   if (range.inside > sample.most_inside()) return false;
+
   sweep<HELD>(span, part.own, range, Inside::LISTED);
   clear_bins();
-  const bool proven = prove(range, true, part, topk) && range.inside <= LIST;
-  if (proven && range.above + range.inside > topk) range = find_in_list(range, {part.list, range.inside}, topk);
-  progress = {range, true, proven};
-  if (!proven || range.above + range.inside != topk) return false;
+  const Tally tally = pool_lists(part.list, part.blocks);
+  if (tally.above >= topk || tally.above + tally.inside < topk) return false;
+  range.above = tally.above, range.inside = tally.inside;
+  const bool listed = range.inside <= LIST;
+  if (listed && range.above + range.inside > topk) range = find_in_list(range, {part.list, range.inside}, topk);
+  progress = {range, listed};
+  if (range.above + range.inside > topk) return false;
   const float cutoff = from_ordinal(range.low);
   mark_listed(cutoff);
   if (part.blocks > 1) count_earlier_winners(part.list, cutoff);
@@ -123,31 +128,23 @@ template <bool HELD> DEVICE bool mark_quickly(const Part& part, int topk, Progre
 // Does the rest, whatever the scores are.
 DEVICE void mark_surely(const Part& part, int topk, Progress progress) {
   Range range = progress.range;
-  Inside treatment = Inside::LISTED;
-  for (; !progress.proven; progress.guess_spent = true) {
+  if (!progress.listed) {
     sync(part.blocks);
     if (threadIdx.x == 0) shared().tally = {};
-    const Sample sample = progress.guess_spent ? Sample{1, topk, topk} : choose_sample(part.row.count, topk);
-    const bool guessed = sample.stride > 1;
-    range = narrow(range, guessed ? 1 : part.blocks, sample.first_rank, sample.last_rank, sample.most_inside(),
-                   [&](OrdinalCounter count) { visit_pieces(guessed ? part.row : part.own, sample.stride, count); });
-    treatment = range.low == range.high ? Inside::COUNTED : Inside::LISTED;
-    if (guessed && treatment == Inside::LISTED && range.inside > sample.most_inside()) {
-      range = {};
-      continue;
-    }
+    range = narrow(range, part.blocks, topk, SHORT_LIST, [&](OrdinalCounter& count) { visit_spans(part.own, count); });
+    progress.listed = range.low != range.high;
     Span span;
     span.load(part.own, warp_index() * SPAN);
-    sweep<false>(span, part.own, range, treatment);
-    progress.proven = prove(range, guessed, part, topk) && (treatment == Inside::COUNTED || range.inside <= LIST);
+    sweep<false>(span, part.own, range, progress.listed ? Inside::LISTED : Inside::COUNTED);
+    if (progress.listed) pool_lists(part.list, part.blocks);
+    else __syncthreads();
   }
   int own_ties = shared().tally.inside;
-  if (treatment == Inside::LISTED) {
-    if (range.above + range.inside > topk && range.low != range.high) {
-      const Scores list = {part.list, range.inside};
-      range = narrow(range, 1, topk, topk, 0,
-                     [&](OrdinalCounter count) { visit(list, [&](int, float value) { count(value); }); });
-    }
+  if (progress.listed) {
+    const Scores list = {part.list, range.inside};
+    if (range.above + range.inside > topk && range.low != range.high)
+      range = narrow(range, 1, topk, 0,
+                     [&](OrdinalCounter& count) { visit(list, [&](int, float value) { count(value); }); });
     if (range.above + range.inside <= topk) return mark_listed(from_ordinal(range.low));
     own_ties = mark_listed_but_ties(from_ordinal(range.low));
   }

@@ -2,6 +2,7 @@
 
 namespace selection {
 
+constexpr int MOST_BLOCKS = 8;  // in a cluster
 constexpr int BIN_BITS = 11, BINS = 1 << BIN_BITS;
 constexpr int PIECE = 8;         // adjacent scores in a sample: one sector of memory
 constexpr int FEW = 64;          // scores that are ranked by comparing each with each
@@ -19,6 +20,11 @@ struct alignas(16) Range {
   int low = -INFINITE, high = INFINITE, above = 0, inside = 0;
 };
 
+// How far the scores in a range stay from its ends.
+struct alignas(8) Gaps {
+  uint32_t low, high;
+};
+
 struct Tally {
   int above, inside;
 };
@@ -31,6 +37,7 @@ struct alignas(16) Shared {
   float few[FEW];
   int warp_sums[32], warp_lows[32], warp_highs[32];
   Range found;
+  Gaps gaps[2];
   Tally tally, earlier;  // the block's own, and those of the blocks before it in its cluster
   int few_count, tied, kept;
 };
@@ -97,11 +104,11 @@ struct Span {
     else load_lines(false);
   }
 
-  DEVICE void blank_stale_scores(Scores scores, int first, int stride) {
-    const int left = scores.count - lane_start(first, stride);
+  DEVICE void blank_stale_scores(Scores scores, int first) {
+    const int left = scores.count - lane_start(first, 1);
 #pragma unroll
     for (int i = 0; i < 32; ++i)
-      if (i % 4 && i / 4 * 32 * stride + i % 4 >= left) values[i] = __int_as_float(NOT_A_NUMBER);
+      if (i % 4 && i / 4 * 32 + i % 4 >= left) values[i] = __int_as_float(NOT_A_NUMBER);
   }
 
   // Lane i receives a bit for each score of line i.
@@ -133,13 +140,13 @@ struct Arguments {
   int first_key, stop_key, topk, depth, bitmap_words;
 };
 
-// The block calls `use(score)` for one piece in `stride` of the scores, and for some NaN.
-template <class Use> DEVICE void visit_pieces(Scores scores, int stride, Use use) {
+// The block calls `use(score)` for all the scores, and for some NaN.
+template <class Use> DEVICE void visit_spans(Scores scores, Use& use) {
 #pragma unroll 1
-  for (int first = warp_index() * SPAN; first * stride < scores.count; first += held_scores()) {
+  for (int first = warp_index() * SPAN; first < scores.count; first += held_scores()) {
     Span span;
-    span.load(scores, first, stride);
-    if ((first + SPAN) * stride > scores.count) span.blank_stale_scores(scores, first, stride);
+    span.load(scores, first);
+    if (first + SPAN > scores.count) span.blank_stale_scores(scores, first);
 #pragma unroll
     for (float value : span.values) use(value);
   }

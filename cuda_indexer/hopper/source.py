@@ -33,7 +33,7 @@ DECODING_THREADS, DECODING_SHARED_BYTES = 512, 109952
 WARP_KEYS = 16  # that a warp copies at once, from one page
 HELD_VECTORS = 256  # a request's tokens times heads, for one pass over its keys
 
-SELECTION_SHARED_BYTES = 41680  # before the bitmap
+SELECTION_SHARED_BYTES = 41696  # before the bitmap
 LIST = 4096  # scores near the cut-off that a block can hold; also the largest k
 SPAN = 1024  # scores that a warp holds at once
 

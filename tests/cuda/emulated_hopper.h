@@ -132,7 +132,7 @@ static char* reserve(size_t bytes) {
 }
 
 extern "C" {
-uint32_t most_barriers;  // that a block of the last launch passed
+uint32_t atomic_minima;  // in the last launch
 }
 
 static bool run_cluster(size_t shared_bytes) {
@@ -170,7 +170,6 @@ static bool run_cluster(size_t shared_bytes) {
       }
     if (!moved) return false;
   }
-  most_barriers = std::max(most_barriers, blocks[0].meeting.round + cluster.round);
   return true;
 }
 
@@ -239,7 +238,7 @@ static void multiply(std::deque<Product> (&lanes)[32]) {
 // Returns 0, or 1 after a deadlock.
 extern "C" int launch(void (*kernel)(const void*), const void* arguments, int clusters, int size, int threads,
                       int shared) {
-  emulation::body = kernel, emulation::arguments = arguments, emulation::most_barriers = 0;
+  emulation::body = kernel, emulation::arguments = arguments, emulation::atomic_minima = 0;
   gridDim = {unsigned(clusters), unsigned(size)}, blockDim = {unsigned(threads), 1};
   for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x)
     if (!emulation::run_cluster(shared)) return 1;
@@ -267,6 +266,7 @@ inline float __saturatef(float value) { return value > 0 ? std::min(value, 1.f) 
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline int atomicAdd(int* counter, int more) { return (*counter += more) - more; }
+inline void atomicMin(uint32_t* least, uint32_t value) { *least = std::min(*least, value), ++emulation::atomic_minima; }
 inline void atomicOr(uint32_t* word, uint32_t bits) { *word |= bits; }
 
 inline void __syncwarp() { emulation::exchange(0); }
@@ -295,12 +295,12 @@ inline int __reduce_add_sync(uint32_t, int value) {
   for (int lane = 0; lane < 32; ++lane) sum += lanes[lane];
   return sum;
 }
-inline int __reduce_max_sync(uint32_t, int value) {
+template <class T> T __reduce_max_sync(uint32_t, T value) {
   const uint64_t* lanes = emulation::exchange(value);
-  for (int lane = 0; lane < 32; ++lane) value = std::max(value, int(lanes[lane]));
+  for (int lane = 0; lane < 32; ++lane) value = std::max(value, T(lanes[lane]));
   return value;
 }
-inline int __reduce_min_sync(uint32_t, int value) { return ~__reduce_max_sync(0, ~value); }
+template <class T> T __reduce_min_sync(uint32_t, T value) { return ~__reduce_max_sync(0, T(~value)); }
 inline uint32_t __ballot_sync(uint32_t, bool vote) { return __reduce_add_sync(0, uint32_t(vote) << threadIdx.x % 32); }
 
 inline uint8_t* shared_memory() { return emulation::blocks[blockIdx.y].memory; }

@@ -26,9 +26,9 @@ def library(heads):
         return ctypes.CDLL(f"{folder}/kernels.so")
 
 
-def most_barriers(heads):
-    """That a block of the last launch passed."""
-    return ctypes.c_uint32.in_dll(library(heads), "most_barriers").value
+def narrowed(heads):
+    """Whether the last launch made a histogram of ordinals, which alone takes atomic minima."""
+    return ctypes.c_uint32.in_dll(library(heads), "atomic_minima").value > 0
 
 
 class Launcher(nullcontext):

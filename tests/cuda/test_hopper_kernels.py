@@ -64,6 +64,7 @@ def scores_like(pattern, length):
         "tied": normal.round(),
         "repeated": normal[position % (length // 3 + 1)],
         "half tied": (normal + 2).clamp(max=0) + (position % 70 == 0) * normal.abs(),
+        "close ties, misleading": torch.where(sampled, -normal.abs(), 1000 + normal.sign() / 2**13),
         "equal": torch.zeros(length).copysign(normal),
         "two values": (position % 17 == 3).float(),
         "rising": position.float(),
@@ -80,7 +81,15 @@ def scores_like(pattern, length):
 
 PATTERNS = [
     *("normal", "clustered", "tied", "equal", "two values", "rising", "falling", "any bits", "mostly NaN", "all NaN"),
-    *("infinite", "high where sampled", "low where sampled", "NaN where sampled", "repeated", "half tied"),
+    *(
+        "infinite",
+        "high where sampled",
+        "low where sampled",
+        "NaN where sampled",
+        "repeated",
+        "half tied",
+        "close ties, misleading",
+    ),
 ]
 
 
@@ -151,13 +160,19 @@ def test_selection_of_mixed_patterns(device):
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 @pytest.mark.parametrize(
     ("topk", "keys", "blocks", "threads"),
-    [(2048, 2050, 1, 256), (2048, 8191, 1, 256), (512, 30001, 1, 256), (4096, 70001, 1, 512), (2048, 128 * K, 8, 256)],
+    [
+        (2048, 2050, 1, 256),
+        (2048, 8191, 1, 256),
+        (512, 30001, 1, 256),
+        (4096, 70001, 1, 512),
+        (2048, 128 * K, 8, 256),
+        (512, 300001, 2, 256),
+    ],
 )
 def test_ordinary_scores_take_the_short_way(topk, keys, blocks, threads, device):
-    """The long way gives the same result, so only its barriers show it."""
-    for pattern in ("normal", "rising", "equal"):
+    for pattern in ("normal", "clustered", "rising", "equal"):
         select_directly(device, scores_like(pattern, keys), [keys, keys - 1], topk, keys, blocks, threads)
-        assert (emulated_hopper.most_barriers(32) <= 15) == (pattern != "equal"), pattern
+        assert emulated_hopper.narrowed(32) == (pattern == "equal"), pattern
 
 
 @given(
