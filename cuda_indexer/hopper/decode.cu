@@ -86,7 +86,7 @@ DEVICE void take_keys(uint32_t (&keys)[4][4], const uint8_t* stored) {
 // Scores a warp's keys, of which the lane writes `key`, against each tile of the queries.
 DEVICE void score_tiles(const Arguments& args, const uint32_t (&keys)[4][4], float scale, int key, int first_row,
                         int stop_row) {
-  const int lane = lane_index(), token = lane % 4 / 2;
+  const int lane = lane_index(), token = lane % 4 / 2, to_sample = scoring::distance_to_sample(args, key);
 #pragma unroll 1
   for (int vector = 0, row = first_row; row < stop_row; vector += TILE_VECTORS, row += TILE_TOKENS) {
     float products[32], chains[2] = {};
@@ -104,7 +104,9 @@ DEVICE void score_tiles(const Arguments& args, const uint32_t (&keys)[4][4], flo
       chains[i / 2 % 2] = fmaf(relu(products[i]), weights[i / 4 * 2 + i % 2], chains[i / 2 % 2]);
     float sum = (lane % 2 ? chains[1] : chains[0]) + __shfl_xor_sync(ALL_LANES, lane % 2 ? chains[0] : chains[1], 1);
     if (TILE_TOKENS == 1) sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-    if (token < TILE_TOKENS & row + token < stop_row & key < end) *out = sum * scale;
+    const bool real = token < TILE_TOKENS & row + token < stop_row & key < end;
+    if (real) *out = sum * scale;
+    if (real & to_sample != 0) out[to_sample] = sum * scale;
   }
 }
 

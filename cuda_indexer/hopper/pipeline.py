@@ -72,7 +72,7 @@ class HopperPipeline(Pipeline):
         with launcher:
             for launch in launches:
                 first_row, stop_row, keys, window = launch[:4]
-                rows, (carried, stride) = stop_row - first_row, self._layout(keys, window)
+                rows, (carried, sample_start, stride) = stop_row - first_row, self._layout(keys, window)
                 scores, scored = scratch + 4 * carried, keys > topk
                 if scored:
                     queries = self._queries(step, first_row, rows, scratch + 4 * rows * stride)
@@ -82,13 +82,13 @@ class HopperPipeline(Pipeline):
                 for first_key in range(0, keys, window) if scored else (0,):
                     stop_key = min(first_key + window, keys)
                     if scored:  # directly before selection, which then reads `visible` without waiting
-                        self._score(step, launch, *queries, first_key, stop_key, topk, scores, stride)
+                        self._score(step, launch, *queries, first_key, stop_key, topk, scores, stride, sample_start)
                     launcher.launch(
                         "select_best",
                         grid,
                         *(scores, step.visible.data_ptr() + 4 * first_row),
                         *(out.data_ptr() + 4 * first_row * out_strides[0], stride, *out_strides),
-                        *(first_key, stop_key, topk, carried // 2, bitmap_words),
+                        *(first_key, stop_key, topk, carried // 2, bitmap_words, sample_start),
                     )
         if stop_row < out.shape[0]:
             with torch.inference_mode():  # `out` may have been made there
@@ -101,7 +101,7 @@ class HopperPipeline(Pipeline):
                 first_row, stop_row, keys = launch[:3]
                 if keys:
                     queries = self._queries(step, first_row, stop_row - first_row, scratch)
-                    self._score(step, launch, *queries, 0, keys, 0, out[first_row].data_ptr(), out.stride(0))
+                    self._score(step, launch, *queries, 0, keys, 0, out[first_row].data_ptr(), out.stride(0), 0)
 
     @functools.cached_property
     def _launcher(self) -> "Launcher":
@@ -114,10 +114,12 @@ class HopperPipeline(Pipeline):
     def _choose_selection_grid(self, rows: int, keys: int, only_decodes: bool) -> tuple[source.Grid, int]:
         return selection.choose_grid(rows, keys, only_decodes, self._multiprocessors, self._launcher.clusters_at_once)
 
-    def _row_layout(self, keys: int, window: int) -> tuple[int, int]:
-        """The words before a row's scores, and in the whole row."""
+    def _row_layout(self, keys: int, window: int) -> tuple[int, int, int]:
+        """The words before a row's scores, from them to their sample if it has one, and in the whole row."""
         sizes = self.scheduler.row_bytes(keys, window)
-        return sizes.lists // 4, (sizes.lists + sizes.scores) // 4
+        sampled = window + sizes.lists // 8 > selection.ALWAYS_HELD
+        sample_start = sizes.scores // 4 + self._selector.depth // source.SAMPLE_STRIDE if sampled else 0
+        return sizes.lists // 4, sample_start, (sizes.lists + sizes.scores + sizes.segments) // 4
 
     def _queries(self, step: Operands, first_row: int, rows: int, space: int) -> tuple[int, int]:
         """Where the rows' contiguous FP8 queries and FP32 weights are: in `space`, unless they came that way."""
@@ -148,6 +150,7 @@ class HopperPipeline(Pipeline):
         unscored: int,
         out: int,
         out_stride: int,
+        sample_start: int,
     ) -> None:
         table, keys, scales = step.block_table, step.keys, step.scales
         assert scales is not None
@@ -164,5 +167,5 @@ class HopperPipeline(Pipeline):
                 *(step.request_ids.data_ptr() + offset, step.visible.data_ptr() + offset),
                 *(table.data_ptr(), *addresses, out + 4 * row * out_stride),
                 *(table.numel(), table.shape[1], *strides, out_stride, keys.shape[0], self._page_keys),
-                *(min(rows - row, most_rows), first_key, stop_key, unscored),
+                *(min(rows - row, most_rows), first_key, stop_key, unscored, sample_start),
             )

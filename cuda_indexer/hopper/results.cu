@@ -36,12 +36,17 @@ DEVICE void write_listed(const Arguments& args, const Part& part, int count, Pre
   for (int i = threadIdx.x; i < count; i += blockDim.x)
     part.list[i] = part.own.values[shared().columns[i]], shared().columns[i] = position(i);
   sync(part.blocks);  // nor overwrite what is carried
+  const auto carry = [&](int place, float score) {
+    carried_scores[place] = score;
+    if (args.sample_start && place % SAMPLE_STRIDE == 0)
+      carried_scores[args.depth + args.sample_start + (place - args.depth) / SAMPLE_STRIDE] = score;
+  };
 #pragma unroll 1
   for (int i = threadIdx.x; i < count; i += blockDim.x)
-    carried_positions[kept.before + i] = shared().columns[i], carried_scores[kept.before + i] = part.list[i];
+    carried_positions[kept.before + i] = shared().columns[i], carry(kept.before + i, part.list[i]);
 #pragma unroll 1
   for (int i = kept.total + threadIdx.x; i < args.depth && blockIdx.y == 0; i += blockDim.x)
-    carried_scores[i] = __int_as_float(NOT_A_NUMBER);
+    carry(i, __int_as_float(NOT_A_NUMBER));
 }
 
 }  // namespace selection

@@ -29,7 +29,8 @@ struct Arguments {
   float* out;  // [row, key - first_key]
   int64_t table_size, table_width, key_page_stride, scale_page_stride, out_stride;
   int pages, page_keys, rows, first_key, stop_key;
-  int unscored;  // rows that see no more keys than this are passed over
+  int unscored;      // rows that see no more keys than this are passed over
+  int sample_start;  // from a row's first score; 0 if no sample is wanted
 };
 
 // Sent with a block's first keys. Keys count from `first_key`.
@@ -73,6 +74,11 @@ struct Ring {
     advance();
   }
 };
+
+// From a key's score to its place in the row's sample, or 0 if it has none.
+DEVICE int distance_to_sample(const Arguments& args, uint32_t key) {
+  return args.sample_start && key % SAMPLE_STRIDE == 0 ? args.sample_start + key / SAMPLE_STRIDE - key : 0;
+}
 
 // Between them, the blocks start to fetch the block table, or its first part, while they still read the rows' lengths.
 DEVICE void prefetch_table(const Arguments& args) {
@@ -300,8 +306,10 @@ DEVICE void sum_heads(const Keys& keys, int stage, float (&products)[2][32], flo
   }
 }
 
-DEVICE void write_run(float* out, const float (&sums)[4], float4 scales, int count, bool aligned) {
+// The first score goes `to_sample` further on as well, unless that is 0.
+DEVICE void write_run(float* out, const float (&sums)[4], float4 scales, int count, bool aligned, int to_sample) {
   const float4 scores = {sums[0] * scales.x, sums[1] * scales.y, sums[2] * scales.z, sums[3] * scales.w};
+  if (to_sample && count > 0) out[to_sample] = scores.x;
   if (aligned && count >= 4) {
     *reinterpret_cast<float4*>(out) = scores;
   } else if (count > 0) {
@@ -350,7 +358,8 @@ DEVICE void score(const Arguments& args, int warp) {
       const int count = min(seen, args.stop_key) - args.first_key - key;
 #pragma unroll
       for (int run = 0; run < Keys::RUNS; ++run)
-        write_run(out + Keys::run_start(run), sums[run], keys.scales[run], count - Keys::run_start(run), aligned);
+        write_run(out + Keys::run_start(run), sums[run], keys.scales[run], count - Keys::run_start(run), aligned,
+                  distance_to_sample(args, key + Keys::run_start(run)));
     }
   }
 }

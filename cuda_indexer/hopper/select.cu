@@ -1,39 +1,60 @@
 // The exact top k of each row, in order of position.
 //
 // A block, or a cluster of them, takes a row. A histogram guesses a range of scores that holds the cut-off: of the
-// whole row if it fits the block's registers, else of a sample. One sweep then sets a bit for each score above the
-// range and lists those within it. Its counts prove the guess, or send the row back to histograms of every score. The
-// list's winners get their bits, and the bits are written out in order. Only the list's order depends on timing, and
-// nothing depends on that.
+// whole row if it fits the block's registers, else of the scorer's sample. One sweep then sets a bit for each score
+// above the range and lists those within it. Its counts prove the guess, or send the row back to histograms of every
+// score. The list's winners get their bits, and the bits are written out in order. Only the list's order depends on
+// timing, and nothing depends on that.
 
 namespace selection {
 
-constexpr int USUAL_SAMPLE_STRIDE = 16, MOST_SAMPLE_STRIDE = 32, LEAST_SAMPLE_RANK = 32;
 constexpr int SHORT_LIST = 1024;   // listing more takes longer than another histogram of a short row
 constexpr int POOLED_AT_ONCE = 3;  // fours of scores, for a thread
-constexpr int LONG_ROW = 1 << 16;  // past it, the sparser sample saves more than its longer list costs
 constexpr float SAMPLE_DEVIATIONS = 4.5f;
 constexpr float SAMPLE_STRETCH = 2;  // a sample's ranks may lie above the scores that its bins are laid over
 
-// One piece in `stride` of a row, and the ranks in it between which the row's cut-off should lie.
+// Some of a row's scores, and the ranks among them between which its cut-off should lie. Rank 0 is above them all.
 struct Sample {
-  int stride, first_rank, last_rank;
-
-  // With more, a sample's list might overflow.
-  DEVICE int most_inside() const { return stride == 1 ? SHORT_LIST : over_power_of_two(LIST * 7 / 8, stride); }
+  Scores scores;
+  int first_rank, last_rank;
+  int most_inside;  // that are worth a sweep
 };
 
-DEVICE Sample choose_sample(int count, int topk) {
-  const int held = held_scores(), most = min(topk / LEAST_SAMPLE_RANK, MOST_SAMPLE_STRIDE);
-  if (most < 2) return {1, topk, topk};
-  // Strides are powers of two.
-  const int fitting = 2 << (31 - __clz(over_power_of_two(count - 1, held)));
-  const int wanted = count > LONG_ROW && topk <= LIST / 2 ? MOST_SAMPLE_STRIDE : USUAL_SAMPLE_STRIDE;
-  const int stride = min(max(fitting, wanted), 1 << (31 - __clz(most)));
+DEVICE Sample whole_row(const Arguments& args, const Part& part) {
+  return {part.row, args.topk, args.topk + STALE_SCORES, SHORT_LIST};
+}
+
+DEVICE Sample scorers_sample(const Arguments& args, const Part& part) {
+  const float* values = part.row.values + part.carried + args.sample_start - part.carried / SAMPLE_STRIDE;
   // How many of the best a sample holds is near Poisson, whose square root is near normal, with a deviation of a half.
-  const float rank = over_power_of_two(topk, stride), root = rank * rsqrtf(rank);
-  const float low = root - SAMPLE_DEVIATIONS / 2, high = root + SAMPLE_DEVIATIONS / 2;
-  return {stride, int(low * low), int(high * high)};
+  const float rank = float(args.topk) / SAMPLE_STRIDE, root = rank * rsqrtf(rank);
+  const float low = fmaxf(root - SAMPLE_DEVIATIONS / 2, 0), high = root + SAMPLE_DEVIATIONS / 2;
+  return {{values, ceil_div(part.row.count, SAMPLE_STRIDE)},
+          int(low * low),
+          int(high * high),
+          LIST * 7 / 8 / SAMPLE_STRIDE};
+}
+
+// A range that should hold the cut-off, with the sample's counts. `span` receives the warp's first of the block's part.
+template <bool HELD> DEVICE Range guess(const Sample& sample, const Part& part, Span& span) {
+  // A warp's spans of the sample are adjacent, so that the warps' first ones cover the row between them.
+  const int spans = HELD ? 1 : over_power_of_two(sample.scores.count - 1, held_scores()) + 1;
+  const int first = warp_index() * spans * SPAN, stop = min(first + spans * SPAN, sample.scores.count);
+  follow_previous_kernel();
+  if (first < stop) span.load(sample.scores, first);
+  const Ruler ruler = lay_bins(span, first < stop, HELD ? 1 : SAMPLE_STRETCH);
+#pragma unroll 1
+  for (int next = first + SPAN; first < stop; next += SPAN) {
+#pragma unroll
+    for (float value : span.values) atomicAdd(&shared().bins[ruler.bin(value)], 1);
+    if (HELD || next >= stop) break;
+    span.load(sample.scores, next);
+  }
+  if (!HELD) span.load(part.own, warp_index() * SPAN);
+  Range range = ruler.ordinals(find_bins(max(sample.first_rank, 1), sample.last_rank, 1));
+  range.inside = min(range.inside, sample.scores.count - range.above);  // the lowest bin has the spans' NaN too
+  if (!HELD && sample.first_rank == 0) range.high = INFINITE;
+  return range;
 }
 
 // Copies every block's list into `pool`, if they fit together, and returns the row's counts.
@@ -86,29 +107,13 @@ struct Progress {
 };
 
 // Sets the bits of the row's best `topk` that lie in the block's part, or says how far it got.
-template <bool HELD> DEVICE bool mark_quickly(const Part& part, int topk, Progress& progress) {
-  const Sample sample = HELD ? Sample{1, topk, topk + STALE_SCORES} : choose_sample(part.row.count, topk);
+template <bool HELD> DEVICE bool mark_quickly(const Arguments& args, const Part& part, Progress& progress) {
+  const int topk = args.topk;
+  const Sample sample = HELD ? whole_row(args, part) : scorers_sample(args, part);
   if (threadIdx.x == 0) shared().tally = {};
-  // A warp's spans of the sample are adjacent, so that the warps' first ones cover the row between them.
-  const int spans = HELD ? 1 : over_power_of_two(part.row.count - 1, held_scores() * sample.stride) + 1;
-  const int first = warp_index() * spans * SPAN;
-  const bool loaded = first * sample.stride < part.row.count;
-  follow_previous_kernel();
-  if (!HELD && sample.stride == 1) return false;
   Span span;
-  if (loaded) span.load(part.row, first, sample.stride);
-  const Ruler ruler = lay_bins(span, loaded, HELD ? 1 : SAMPLE_STRETCH);
-#pragma unroll 1
-  for (int next = first + SPAN; loaded; next += SPAN) {
-#pragma unroll
-    for (float value : span.values) atomicAdd(&shared().bins[ruler.bin(value)], 1);
-    if (next == first + spans * SPAN || next * sample.stride >= part.row.count) break;
-    span.load(part.row, next, sample.stride);
-  }
-  if (!HELD) span.load(part.own, warp_index() * SPAN);
-  Range range = ruler.ordinals(find_bins(sample.first_rank, sample.last_rank, 1));
-  if (HELD) range.inside = min(range.inside, part.row.count - range.above);  // the lowest bin has the spans' NaN too
-  if (range.inside > sample.most_inside()) return false;
+  Range range = guess<HELD>(sample, part, span);
+  if (range.inside > sample.most_inside) return false;
 
   sweep<HELD>(span, part.own, range, Inside::LISTED);
   clear_bins();
@@ -165,7 +170,7 @@ DEVICE_CALL void finish_surely(const Arguments& args, Progress progress) {
 template <bool HELD> DEVICE void select_row(const Arguments& args, Part part) {
   if (HELD) part.own = part.row, part.blocks = 1, part.start = 0, part.list = shared().values;
   Progress progress = {};
-  if (!mark_quickly<HELD>(part, args.topk, progress)) return finish_surely(args, progress);
+  if (!mark_quickly<HELD>(args, part, progress)) return finish_surely(args, progress);
   const int count = HELD ? list_densely_marked(part.own.count) : list_marked(part.own.count);
   __syncthreads();
   write_listed(args, part, count, {part.blocks > 1 ? shared().earlier.above : 0, args.topk});

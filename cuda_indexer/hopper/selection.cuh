@@ -4,7 +4,6 @@ namespace selection {
 
 constexpr int MOST_BLOCKS = 8;  // in a cluster
 constexpr int BIN_BITS = 11, BINS = 1 << BIN_BITS;
-constexpr int PIECE = 8;         // adjacent scores in a sample: one sector of memory
 constexpr int FEW = 64;          // scores that are ranked by comparing each with each
 constexpr int STALE_SCORES = 3;  // that may be read past a row's end
 constexpr int INFINITE = 0x7F800000, NOT_A_NUMBER = 0x7FC00000;
@@ -81,31 +80,27 @@ template <class Use> DEVICE void visit(Scores list, Use use) {
 struct Span {
   float values[32];
 
-  static DEVICE int lane_start(int first, int stride) {
-    const int lane = lane_index();
-    return (first + lane / 8 * 256 + lane % 8 * 4 / PIECE * PIECE) * stride + lane * 4 % PIECE;
-  }
+  static DEVICE int lane_start(int first) { return first + lane_index() / 8 * 256 + lane_index() % 8 * 4; }
 
-  // Takes one piece in `stride`, and `first` counts those alone. Stale scores follow the last, and then NaN.
-  DEVICE void load(Scores scores, int first, int stride = 1) {
-    const int own = lane_start(first, stride);
-    const float* source = opaque(scores.values + own);
+  // Stale scores follow the last, and then NaN.
+  DEVICE void load(Scores scores, int first) {
+    const float4* source = reinterpret_cast<const float4*>(opaque(scores.values + lane_start(first)));
     const auto load_lines = [&](bool whole) {
 #pragma unroll
-      for (int line = 0; line < 8; ++line, source += 32 * stride) {
+      for (int line = 0; line < 8; ++line) {
         const float nan = __int_as_float(NOT_A_NUMBER);
         float4 four = {nan, nan, nan, nan};
-        if (whole || 32 * line * stride < scores.count - own) four = *reinterpret_cast<const float4*>(source);
+        if (whole || 32 * line < scores.count - lane_start(first)) four = source[8 * line];
         values[4 * line] = four.x, values[4 * line + 1] = four.y;
         values[4 * line + 2] = four.z, values[4 * line + 3] = four.w;
       }
     };
-    if ((first + SPAN) * stride <= scores.count) load_lines(true);
+    if (first + SPAN <= scores.count) load_lines(true);
     else load_lines(false);
   }
 
   DEVICE void blank_stale_scores(Scores scores, int first) {
-    const int left = scores.count - lane_start(first, 1);
+    const int left = scores.count - lane_start(first);
 #pragma unroll
     for (int i = 0; i < 32; ++i)
       if (i % 4 && i / 4 * 32 + i % 4 >= left) values[i] = __int_as_float(NOT_A_NUMBER);
@@ -138,6 +133,7 @@ struct Arguments {
   int* out;
   int64_t score_stride, out_row_stride, out_column_stride;
   int first_key, stop_key, topk, depth, bitmap_words;
+  int sample_start;  // from a row's first score; the carried scores' sample precedes it
 };
 
 // The block calls `use(score)` for all the scores, and for some NaN.

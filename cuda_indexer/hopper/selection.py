@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from dsa_indexer.cuda.hopper.source import LIST, SELECTION_SHARED_BYTES, SPAN, Grid
+from dsa_indexer.cuda.hopper.source import LIST, SAMPLE_STRIDE, SELECTION_SHARED_BYTES, SPAN, Grid
 from dsa_indexer.intmath import ceil_div, round_up
 
 CLUSTER_SIZES = (8, 4, 2)
 WIDEST_WINDOW = 1 << 20  # its bitmap fits shared memory
 MOST_THREADS = 1024
+ALWAYS_HELD = 256 // 32 * SPAN  # a row this short fits the smallest block's registers, and needs no sample
 LEAST_PART = 1 << 12  # of a row, for a block of a cluster
 # The widest windows for blocks of 256 and 512 threads. Small blocks hide each other's barriers, and those of 256 can
 # start beside the decoding kernel's; but a block's sample must fit its registers.
@@ -25,7 +26,8 @@ class HopperSelector:
         return min(keys, WIDEST_WINDOW)
 
     def segment_words(self, window: int) -> int:
-        return 0
+        """The sample: of the carried scores, and then of the window's."""
+        return (self.depth + round_up(window, 64)) // SAMPLE_STRIDE
 
     def list_words(self, keys: int, window: int) -> int:
         return 2 * self.depth if keys > window else 0

@@ -15,9 +15,9 @@ FILES = (
 KERNELS = {
     "store_keys": Struct("4Q4q5i"),
     "quantize_queries": Struct("4Q5q4i"),
-    "score_keys": Struct("8Q5q6i"),
-    "score_decodes": Struct("8Q5q6i"),
-    "select_best": Struct("3Q3q5i"),
+    "score_keys": Struct("8Q5q7i"),
+    "score_decodes": Struct("8Q5q7i"),
+    "select_best": Struct("3Q3q6i"),
 }
 Grid = tuple[int, int, int, int]
 """Clusters, blocks in a cluster, threads in a block, and its bytes of shared memory."""
@@ -35,6 +35,7 @@ HELD_VECTORS = 256  # a request's tokens times heads, for one pass over its keys
 
 SELECTION_SHARED_BYTES = 41696  # before the bitmap
 LIST = 4096  # scores near the cut-off that a block can hold; also the largest k
+SAMPLE_STRIDE = 16  # the scorers copy one score in this many to a row's sample
 SPAN = 1024  # scores that a warp holds at once
 
 
@@ -55,6 +56,7 @@ def text(heads: int, files: tuple[str, ...] = FILES) -> str:
         "HELD_VECTORS": HELD_VECTORS,
         "SELECTION_SHARED_BYTES": SELECTION_SHARED_BYTES,
         "LIST": LIST,
+        "SAMPLE_STRIDE": SAMPLE_STRIDE,
         "SPAN": SPAN,
     }
     folder = resources.files("dsa_indexer.cuda.hopper")

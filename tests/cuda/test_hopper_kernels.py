@@ -57,7 +57,7 @@ def scores_like(pattern, length):
     random = torch.Generator().manual_seed(length)
     normal, position = torch.randn(length, generator=random), torch.arange(length)
     bits = torch.randint(-(2**31), 2**31, (length,), generator=random).int()
-    sampled = position % 128 < 8
+    sampled = position % source.SAMPLE_STRIDE == 0
     return {
         "normal": normal,
         "clustered": 1000 + normal / 100,
@@ -96,7 +96,9 @@ PATTERNS = [
 def select_directly(device, scores, lengths, topk, window, blocks, threads):
     pipeline = hopper(device, topk=topk)._backend._pipeline
     depth = selection.HopperSelector(topk).depth if len(scores) > window else 0
-    space = torch.full((len(lengths), 2 * depth + window + -window % 64), 1e30, device=device)
+    stride = source.SAMPLE_STRIDE
+    sample_start = round_up(window, 64) + depth // stride
+    space = torch.full((len(lengths), 2 * depth + sample_start + round_up(window, 64) // stride), 1e30, device=device)
     visible = torch.tensor(lengths, dtype=torch.int32, device=device)
     out = torch.full((len(lengths), topk), -2, dtype=torch.int32, device=device)
     grid, bitmap_words = selection.cluster_grid(len(lengths), window + depth, blocks, threads)
@@ -104,9 +106,10 @@ def select_directly(device, scores, lengths, topk, window, blocks, threads):
     for first in range(0, len(scores), window):
         part = scores[first : first + window]
         space[:, 2 * depth : 2 * depth + len(part)] = part
+        space[:, 2 * depth + sample_start :][:, : len(part[::stride])] = part[::stride]
         with launcher:
             addresses = space[:, 2 * depth :].data_ptr(), visible.data_ptr(), out.data_ptr()
-            sizes = first, first + len(part), topk, depth, bitmap_words
+            sizes = first, first + len(part), topk, depth, bitmap_words, sample_start
             launcher.launch("select_best", grid, *addresses, space.stride(0), *out.stride(), *sizes)
     return out.cpu()
 
@@ -173,6 +176,18 @@ def test_ordinary_scores_take_the_short_way(topk, keys, blocks, threads, device)
     for pattern in ("normal", "clustered", "rising", "equal"):
         select_directly(device, scores_like(pattern, keys), [keys, keys - 1], topk, keys, blocks, threads)
         assert emulated_hopper.narrowed(32) == (pattern == "equal"), pattern
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize(("heads", "rows", "budget"), [(32, 1, 512), (64, 1, 0.1), (32, 3, 512), (64, 3, 512)])
+def test_the_scorers_write_a_sample_that_holds(heads, rows, budget, device):
+    indexer = hopper(device, num_heads=heads, topk=512, max_model_len=40 * K, max_scratch_mb=budget)
+    scene = Scene(indexer, [40 * K - 5]).fill()
+    plan, (q, weights) = scene.plan("host", [rows]), scene.queries(rows)
+    assert (plan.schedule.launches[0].window < 20 * K + 1) == (budget < 1)
+    indices = indexer.select(plan, q, weights, scene.cache)
+    assert not emulated_hopper.narrowed(heads)
+    scene.check(plan, [rows], q, weights, indices)
 
 
 @given(
