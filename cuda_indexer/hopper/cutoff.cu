@@ -21,7 +21,8 @@ DEVICE void add_bins(int (&counts)[THREAD_BINS], const int* bins) {
   }
 }
 
-// The bins of two ranks, counted from 1 at the best, in the sum of the blocks' histograms. A cluster has no list yet.
+// The bins of two ranks, counted from 1 at the best, in the sum of the blocks' histograms.
+// In a cluster, it overwrites the list's columns.
 DEVICE Range find_bins(int first_rank, int last_rank, int blocks) {
   __syncthreads();
   const int lowest = BINS - THREAD_BINS * int(threadIdx.x + 1);

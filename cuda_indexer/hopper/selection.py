@@ -11,7 +11,7 @@ MOST_THREADS = 1024
 ALWAYS_HELD = 256 // 32 * SPAN  # a row this short fits the smallest block's registers, and needs no sample
 LEAST_PART = 1 << 12  # of a row, for a block of a cluster
 # The widest windows for blocks of 256 and 512 threads. Small blocks hide each other's barriers, and those of 256 can
-# start beside the decoding kernel's; but a block's sample must fit its registers.
+# start beside the decoding kernel's; but each block counts the row's whole sample.
 MANY_ROWS_THREADS = ((256, 1 << 15), (512, 1 << 18))
 DECODE_CLUSTER_THREADS = ((256, 1 << 17), (512, 1 << 19))
 # Decodes differ in length. To keep a block's part under this, blocks share multiprocessors, and even take turns.
