@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ UNSUPPORTED_KEYS = {
     "step5_sparse_config": "an older layout of regions",
     "step3p5_sparse_config": "an older layout of regions",
 }
+INDEXER_KEYS = (*GEOMETRY_KEYS.values(), *UNSUPPORTED_KEYS, "index_kpool", "dsa_config")
 MAX_CONFIG_BYTES = 16 << 20
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -59,6 +60,14 @@ def model_fields(model: Model) -> list[dict[str, Any]]:
     variants = _key_fields(config, source) if config.get("sparse_config") is None else [_region_fields(config, source)]
     context = config.get("max_position_embeddings") or config.get("max_seq_len")
     return [{**fields, "max_model_len": context} if context else fields for fields in variants]
+
+
+def names_an_indexer(setting: Callable[[str], Any]) -> bool:
+    """Supported or not, so that no sparse model passes for a dense one. `setting` gives None for a missing key."""
+    section = setting("sparse_config")
+    if isinstance(section, Mapping) and _is_step5(setting("model_type"), section):
+        return section.get("enabled") is not False
+    return any(setting(key) not in (None, 0, -1, {}) for key in INDEXER_KEYS)
 
 
 def read_config(model: Model) -> tuple[Mapping[str, Any], str]:
@@ -156,12 +165,16 @@ def _pool_fields(config: Mapping[str, Any], source: str) -> dict[str, Any]:
     }
 
 
+def _is_step5(model_type: Any, sparse_config: Mapping[str, Any]) -> bool:
+    """Other families use the same key for other kinds of sparse attention."""
+    return str(model_type).startswith("step5") or "proxy_dim" in sparse_config
+
+
 def _region_fields(config: Mapping[str, Any], source: str) -> dict[str, Any]:
     section = config["sparse_config"]
     if not isinstance(section, Mapping):
         raise ValueError(f"sparse_config of {source} must be a JSON object, got {section!r}")
-    # Other families use the same key for other kinds of sparse attention.
-    is_step5 = str(config.get("model_type")).startswith("step5") or "proxy_dim" in section
+    is_step5 = _is_step5(config.get("model_type"), section)
     if not is_step5 or section.get("enabled") is False:
         raise ValueError(
             f"{source} (model_type {config.get('model_type')!r}) has no indexer: its sparse_config is "

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from dsa_indexer import IndexerConfig
+from dsa_indexer.models import PRESETS, names_an_indexer
 
 V32 = {"model_type": "deepseek_v32", "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
 
@@ -80,6 +81,22 @@ def test_a_hub_id(tmp_path, monkeypatch):
 def test_models_that_cannot_be_read(model, message):
     with pytest.raises(ValueError, match=message):
         IndexerConfig.from_model(model)
+
+
+@pytest.mark.parametrize(
+    ("config", "indexed"),
+    [
+        *((preset, True) for preset in PRESETS.values()),
+        ({"model_type": "step5", "sparse_config": {}}, True),
+        ({"step3p5_sparse_config": {"topk": 8}}, True),
+        ({"dsa_config": {"dsa_layers": [1]}}, True),
+        ({"model_type": "step5", "sparse_config": {"enabled": False}}, False),
+        ({"model_type": "minicpm", "sparse_config": {"topk": 64}}, False),
+        ({"index_topk": 0, "candidate_source_layer_id": -1, "dsa_config": None}, False),
+    ],
+)
+def test_which_models_have_an_indexer(config, indexed):
+    assert names_an_indexer(config.get) == indexed
 
 
 def test_damaged_files(tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsa_indexer.integrations.vllm import support
+from dsa_indexer.integrations.vllm.settings import has_indexer
 
 ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV4ForCausalLM")
 OLDEST_CAPABILITY = (8, 0)
@@ -26,7 +27,7 @@ def install() -> None:
         stock_check(vllm_config)
         if not support.is_target(vllm_config):
             return
-        if support.has_indexer(vllm_config):
+        if has_indexer(vllm_config.model_config):
             support.refuse(list(obstacles(vllm_config, tuple(current_platform.get_device_capability()))))
         else:
             seams.logger.info_once("dsa-indexer is idle: the model has no indexer")

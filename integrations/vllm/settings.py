@@ -3,6 +3,11 @@
 from typing import Any
 
 from dsa_indexer import IndexerConfig
+from dsa_indexer.models import names_an_indexer
+
+
+def has_indexer(model_config: Any) -> bool:
+    return names_an_indexer(lambda key: getattr(model_config.hf_text_config, key, None))
 
 
 def indexer_config(vllm_config: Any, **overrides: Any) -> IndexerConfig:

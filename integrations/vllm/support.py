@@ -5,10 +5,9 @@ from importlib.metadata import version
 from typing import Any
 
 from dsa_indexer.integrations.vllm import SWITCH
-from dsa_indexer.integrations.vllm.settings import indexer_config
+from dsa_indexer.integrations.vllm.settings import has_indexer, indexer_config
 
 RELEASE = "0.35"
-INDEXER_KEYS = ("index_topk", "index_n_heads", "index_kpool", "sparse_config", "dsa_config")
 INDEXED_DRAFTS = ("mtp", "draft_model", "eagle", "eagle3")  # the methods that may build the target's kind of layer
 
 
@@ -16,14 +15,6 @@ def check_release() -> None:
     installed = version("vllm")
     if installed.split(".")[:2] != RELEASE.split("."):
         raise RuntimeError(f"{SWITCH} needs vLLM {RELEASE} on CUDA and on a CPU, got {installed}")
-
-
-def has_indexer(vllm_config: Any) -> bool:
-    return _names_an_indexer(vllm_config.model_config)
-
-
-def _names_an_indexer(model_config: Any) -> bool:
-    return any(getattr(model_config.hf_text_config, key, None) for key in INDEXER_KEYS)
 
 
 def is_target(vllm_config: Any) -> bool:
@@ -44,7 +35,7 @@ def obstacles(vllm_config: Any, architectures: Sequence[str]) -> Iterator[str]:
         # vLLM may then change the keys' interleaving after the model is built.
         yield f"with KV transfer, --decode-context-parallel-size must be 1, got {size}"
     speculation = vllm_config.speculative_config
-    if speculation and speculation.method in INDEXED_DRAFTS and _names_an_indexer(speculation.draft_model_config):
+    if speculation and speculation.method in INDEXED_DRAFTS and has_indexer(speculation.draft_model_config):
         own = speculation.draft_decode_context_parallel_size
         if own not in (None, size):  # the draft shares the target's indexer, and often its metadata
             yield f"the draft's draft_decode_context_parallel_size must be the target's, {size}, got {own}"

@@ -2,15 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dsa_indexer.models import GEOMETRY_KEYS, HUB_ID, MAX_CONFIG_BYTES, PRESETS, UNSUPPORTED_KEYS
+from dsa_indexer.models import HUB_ID, MAX_CONFIG_BYTES, PRESETS, names_an_indexer
 from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.settings import Settings
-
-INDEXER_KEYS = (*GEOMETRY_KEYS.values(), *UNSUPPORTED_KEYS)
 
 
 class Model(NamedTuple):
@@ -37,8 +35,9 @@ def read_model(settings: Settings, console: Console) -> Model:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(config, dict):
         raise ValueError(f"{path} must hold a JSON object, got {type(config).__name__}")
-    keys = _keys_in_use(config)
-    indexed = not keys.isdisjoint(INDEXER_KEYS)
+    sections = list(_sections(config))
+    keys = {key for section in sections for key, value in section.items() if value}
+    indexed = any(names_an_indexer(section.get) for section in sections)
     return Model(
         identity=f"config {hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]}",
         has_indexer=indexed,
@@ -48,10 +47,12 @@ def read_model(settings: Settings, console: Console) -> Model:
     )
 
 
-def _keys_in_use(config: Mapping[str, Any]) -> set[str]:
-    """At any depth: multimodal models nest the language model's config."""
-    nested = (_keys_in_use(value) for value in config.values() if isinstance(value, Mapping))
-    return {key for key, value in config.items() if value}.union(*nested)
+def _sections(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """At any depth: multimodal models nest the language model's config, and may name its type outside it."""
+    yield config
+    for value in config.values():
+        if isinstance(value, Mapping):
+            yield from _sections({"model_type": config.get("model_type"), **value})
 
 
 def _find_config(settings: Settings, console: Console) -> Path | None:

@@ -13,6 +13,7 @@ import torch
 from dsa_indexer.checks import FP8
 from dsa_indexer.integrations import vllm as plugin
 from dsa_indexer.integrations.vllm import gaudi as adapter
+from dsa_indexer.models import PRESETS
 
 from . import runner_metadata, steps
 from .stand_in import gaudi_stand_in
@@ -75,7 +76,7 @@ def make_host(own_indexer, pattern="FSF"):
     class Runner:
         _PAD_BLOCK_ID, kv_caches = -1, ()
         if own_indexer:
-            dsa_index_topk = 12
+            dsa_index_topk, _dsa_index_width = 12, None
 
         def initialize_kv_cache(self, kv_cache_config):
             self._PAD_BLOCK_ID = kv_cache_config.num_blocks
@@ -84,6 +85,10 @@ def make_host(own_indexer, pattern="FSF"):
                 module.kv_cache = torch.zeros((self._PAD_BLOCK_ID + 1) * BLOCK, module.width), None, None, None
             self.kv_caches = [module.kv_cache for module in cached]
 
+    class Processor:
+        def _set_attn_bias(self, attn_metadata, batch_size, seq_len, device, dtype):
+            raise AssertionError("the dense mask was built")
+
     class Worker:
         def __init__(self, vllm_config):
             self.vllm_config, self.model_config, self.model_runner = vllm_config, vllm_config.model_config, Runner()
@@ -91,7 +96,7 @@ def make_host(own_indexer, pattern="FSF"):
         def load_model(self):
             buffer = torch.zeros(64, 12, dtype=torch.int32)
             self.model_runner.model = torch.nn.ModuleList(Wrapper(*layer, buffer) for layer in enumerate(pattern))
-            self.model_runner.model.metadata_processor = Space(_set_attn_bias=None)
+            self.model_runner.model.metadata_processor = Processor()
 
         def determine_available_memory(self):
             return FREE_BYTES
@@ -203,7 +208,7 @@ def test_tensor_parallel_ranks_shard_by_rows(start, monkeypatch):
 
 def test_a_model_without_an_indexer_keeps_the_stock_worker(start):
     host = make_host(False)
-    del host.config.model_config.hf_text_config.index_topk
+    host.config.model_config.hf_text_config = Space(model_type="step5", sparse_config={"enabled": False})
     assert type(start(host)) is host.Worker
 
 
@@ -221,6 +226,9 @@ def test_a_model_without_an_indexer_keeps_the_stock_worker(start):
         ("config.parallel_config.decode_context_parallel_size", 2, "--decode-context-parallel-size 2"),
         ("config.parallel_config.worker_cls", "my.Worker", "--worker-cls my.Worker"),
         ("config.model_config.hf_text_config.to_dict", lambda: {**MODEL, "model_type": "deepseek_v4"}, "compressed"),
+        ("config.model_config.hf_text_config", Space(**PRESETS["step5"], to_dict=PRESETS["step5"].copy), "compressed"),
+        ("Runner._dsa_index_width", None, "Runner has no dsa_index_topk"),
+        ("Processor._set_attn_bias", lambda self, batch_size: None, "Processor._set_attn_bias takes"),
         ("features.get_all", dict, "its config has no defrag, merged_prefill, use_contiguous_pa"),
         ("Indexer.forward", lambda self, hidden_states, qr: None, r"Indexer.forward takes \(hidden_states, qr\)"),
         ("Attention.forward", lambda self, q, kv_c_normed, k_pe, mask: None, "Attention.forward takes"),

@@ -69,6 +69,8 @@ def test_a_port_in_use_is_refused(machine):
         ("dense", {"model_type": "llama", "num_local_experts": 0}, False, False),
         ("moe", {"num_local_experts": 8}, False, True),
         ("nested", {"text_config": {"index_topk": 8}}, True, True),
+        ("regions", {"model_type": "step5", "text_config": {"sparse_config": {"topk": 8}}}, True, True),
+        ("regions off", {"model_type": "step5", "sparse_config": {"enabled": False}}, False, False),
         ("Llama-4-Scout-17B-16E-Instruct", {"num_local_experts": 16}, False, False),
     ],
 )

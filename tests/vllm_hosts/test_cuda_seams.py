@@ -13,8 +13,8 @@ from torch._dynamo.testing import EagerAndRecordGraphs
 
 from dsa_indexer import Indexer
 from dsa_indexer.integrations import vllm as plugin
-from dsa_indexer.integrations.vllm import cuda, support
-from dsa_indexer.integrations.vllm.settings import indexer_config
+from dsa_indexer.integrations.vllm import cuda
+from dsa_indexer.integrations.vllm.settings import has_indexer, indexer_config
 from dsa_indexer.integrations.vllm.step import Step
 from vllm_hosts.recorded import SCENARIOS, SIZE, TOPK, Layer, load
 
@@ -193,7 +193,7 @@ def test_a_model_that_calls_the_operator_without_the_layer_is_refused(real):
     # Kimi's is known, and stops before its weights load.
     for settings, indexed in ((None, False), ({"dsa_layers": [1]}, True)):
         model.config.model_config.hf_text_config = KimiLinearConfig(dsa_config=settings)
-        assert support.has_indexer(model.config) == indexed
+        assert has_indexer(model.config.model_config) == indexed
 
 
 def test_keys_are_stored_but_not_scored_where_attention_is_dense(real, monkeypatch):

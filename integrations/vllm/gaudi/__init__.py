@@ -3,6 +3,7 @@
 from typing import Any
 
 from dsa_indexer.integrations.vllm.gaudi import support
+from dsa_indexer.integrations.vllm.settings import has_indexer
 
 STOCK_WORKER = "vllm_gaudi.v1.worker.hpu_worker.HPUWorker"
 WORKER = f"{__name__}.worker.SparseWorker"
@@ -28,8 +29,8 @@ def _choose_worker(vllm_config: Any) -> None:
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     if model is None:
         return
-    if getattr(model.hf_text_config, "index_topk", None) is None:
-        support.log(f"dsa-indexer is not active: the config of {model.model} has no index_topk")
+    if not has_indexer(model):
+        support.log(f"dsa-indexer is not active: {model.model} has no indexer")
         return
     support.check_settings(vllm_config)
     if parallel.worker_cls not in (STOCK_WORKER, WORKER):

@@ -66,11 +66,11 @@ def require(owner: Any, *names: str) -> None:
         raise mismatch(f"{_name(owner)} has no {', '.join(missing)}")
 
 
-def require_method(owner: Any, name: str, *parameters: str) -> None:
-    """The method must take `parameters` in this order, and need no other."""
+def require_method(owner: Any, name: str, *parameters: str, takes_more: bool = False) -> None:
+    """The method must take `parameters` in this order, and need no other unless it `takes_more`."""
     require(owner, name)
     actual = [each for each in inspect.signature(getattr(owner, name)).parameters.values() if each.name != "self"]
-    needs_more = any(
+    needs_more = not takes_more and any(
         each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
         for each in actual[len(parameters) :]
     )

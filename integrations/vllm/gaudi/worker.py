@@ -69,6 +69,8 @@ class SparseWorker(HPUWorker):
         support.require_method(HPUWorker, "determine_available_memory")
         support.require_method(self.model_runner, "initialize_kv_cache", "kv_cache_config")
         support.require(self.model_runner, "kv_caches", "_PAD_BLOCK_ID")
+        if hasattr(self.model_runner, "_dsa_index_width"):  # revisions with an indexer of their own
+            support.require(self.model_runner, "dsa_index_topk")
         if missing := METADATA_FIELDS - {field.name for field in dataclasses.fields(HPUAttentionMetadataV1)}:
             raise support.mismatch(f"HPUAttentionMetadataV1 has no {', '.join(sorted(missing))}")
 
@@ -95,7 +97,7 @@ class SparseWorker(HPUWorker):
     def _drop_dense_mask(model: Any) -> None:
         """No layer reads the prefill mask now, and at 8,192 tokens of 128K it takes 2 GiB."""
         support.require(model, "metadata_processor")
-        support.require(model.metadata_processor, "_set_attn_bias")
+        support.require_method(model.metadata_processor, "_set_attn_bias", "attn_metadata", takes_more=True)
         model.metadata_processor._set_attn_bias = lambda attn_metadata, *_, **__: attn_metadata
 
     def _initialize_caches(self, kv_cache_config: Any, *args: Any, **kwargs: Any) -> None:
