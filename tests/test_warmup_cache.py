@@ -46,11 +46,29 @@ def test_staleness_names_the_field(folder):
         'chip: the cache has "GAUDI2", this needs "GAUDI3"',
     ]
     (folder.directory / "a.recipe").unlink()
-    assert folder.staleness(FACTS, "indexer") == ["files: the cache had 2 when filled, and now has 1"]
+    assert folder.staleness(FACTS, "indexer") == ["files: the cache has lost 1 of its 1, such as a.recipe"]
+
+
+@pytest.mark.parametrize("path", ["b.metadata", "rank0/b.recipe", "triton/key/b.cubin", "inductor/fxgraph/b"])
+def test_other_files_neither_hide_a_loss_nor_count_as_one(folder, path):
+    compiled, log = folder.directory / path, folder.directory / "server.log"
+    compiled.parent.mkdir(parents=True, exist_ok=True)
+    compiled.touch()
+    log.touch()
+    fill(folder)
+    log.unlink()
+    assert folder.staleness(FACTS, "indexer") == []
+    compiled.unlink()
+    log.touch()
+    with folder.filling({"chip": "B"}, "indexer"):
+        (folder.directory / "later.recipe").touch()
+    assert folder.staleness(FACTS, "indexer") == [f"files: the cache has lost 1 of its 2, such as {path}"]
 
 
 def test_a_manifest_of_version_1_opens(folder):
     folder.manifest_path("indexer").write_bytes((Path(__file__).parent / "data" / "manifest_v1.json").read_bytes())
+    assert folder.staleness(FACTS, "indexer") == ["files: the cache had 1 when filled, and now has 0"]
+    (folder.directory / "a.recipe").touch()
     assert folder.staleness(FACTS, "indexer") == []
 
 

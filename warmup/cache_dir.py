@@ -18,11 +18,12 @@ FORMAT, FORMAT_VERSION = "dsa-indexer warmup manifest", 1
 OWN_PREFIX = "dsa-indexer."
 INDUCTOR_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 RECIPE_CACHE_MB = 40960
+RECIPE_SUFFIXES, COMPILER_FOLDERS = (".recipe", ".metadata"), ("triton", "inductor")
 LEAST_FREE_BYTES = 1 << 20
 MAX_MANIFEST_BYTES = 64 << 20
 
 Entry = dict[str, Any]
-"""One filling: its `facts`, whether it is `complete`, and how many `files` the folder then held."""
+"""One filling: its `facts`, whether it is `complete`, and the count and `paths` of the compilers' `files` by then."""
 
 
 class DamagedManifest(ValueError):
@@ -57,21 +58,24 @@ class WarmupCache:
     def manifest_path(self, part: str) -> Path:
         return self.directory / f"{OWN_PREFIX}{part}.json"
 
-    def count_files(self) -> int:
-        """The compilers' files. They write one only when they compile."""
-        return sum(
-            not name.startswith(OWN_PREFIX) and not name.endswith(".lock")
-            for folder, _, names in os.walk(self.directory)
-            if Path(folder).name != "__pycache__"
+    def compiled_files(self) -> set[str]:
+        """By their paths within the folder, which may hold a user's files too. Compilers write only as they compile."""
+        recipes = (path for suffix in RECIPE_SUFFIXES for path in self.directory.rglob(f"*{suffix}"))
+        others = (
+            Path(folder, name)
+            for compiler in COMPILER_FOLDERS
+            for folder, _, names in os.walk(self.directory / compiler)
             for name in names
+            if Path(folder).name != "__pycache__" and not name.endswith(".lock")
         )
+        return {path.relative_to(self.directory).as_posix() for path in (*recipes, *others)}
 
     def staleness(self, facts: Mapping[str, Any], part: str) -> list[str]:
         """Why a process with these facts would have to compile; empty if it would not."""
         entries = self._read(part)
         if not entries:
             return [f"manifest: {self.manifest_path(part)} does not exist"]
-        wanted, files = _flatten(facts), self.count_files()
+        wanted, files = _flatten(facts), self.compiled_files()
         return min((_differences(entry, wanted, files) for entry in reversed(entries)), key=len)
 
     @contextmanager
@@ -91,7 +95,8 @@ class WarmupCache:
                 yield
                 if self._is_full():  # a compiler may give up on its cache without a word
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                entry.update(complete=True, files=self.count_files())
+                paths = sorted(self.compiled_files())
+                entry.update(complete=True, files=len(paths), paths=paths)
                 self._write(part, entries)
         except Exception as error:
             # Compilers wrap the error in their own, so the disk itself is asked too.
@@ -159,7 +164,9 @@ class WarmupCache:
 
 def _is_entry(entry: Any) -> bool:
     kinds = {"facts": dict, "complete": bool, "files": int}
-    return isinstance(entry, dict) and all(isinstance(entry.get(name), kind) for name, kind in kinds.items())
+    if not isinstance(entry, dict) or not all(isinstance(entry.get(name), kind) for name, kind in kinds.items()):
+        return False
+    return isinstance(paths := entry.get("paths", []), list) and all(isinstance(path, str) for path in paths)
 
 
 def _flatten(facts: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -173,7 +180,7 @@ def _flatten(facts: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _differences(entry: Entry, wanted: dict[str, Any], files: int) -> list[str]:
+def _differences(entry: Entry, wanted: dict[str, Any], files: set[str]) -> list[str]:
     had = entry["facts"]
     lines = [
         f"{name}: the cache has {_brief(had.get(name))}, this needs {_brief(wanted.get(name))}"
@@ -182,8 +189,10 @@ def _differences(entry: Entry, wanted: dict[str, Any], files: int) -> list[str]:
     ]
     if not entry["complete"]:
         lines.append("complete: the run that was filling it has not finished")
-    elif files < entry["files"]:
-        lines.append(f"files: the cache had {entry['files']} when filled, and now has {files}")
+    elif lost := set(entry.get("paths", ())) - files:
+        lines.append(f"files: the cache has lost {len(lost)} of its {entry['files']}, such as {min(lost)}")
+    elif len(files) < entry["files"]:  # an entry may have no paths
+        lines.append(f"files: the cache had {entry['files']} when filled, and now has {len(files)}")
     return lines
 
 

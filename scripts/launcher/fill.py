@@ -83,9 +83,9 @@ def _fill_for_server(settings: Settings, directory: Path, environ: Mapping[str, 
     with cache.filling(facts, CACHE_PART):
         check_port_is_free(DEFAULT_HOST, settings.port)  # now, since another run may have held it with the folder
         run_until_ready(launch, DEFAULT_HOST, settings.port, tls=bool(settings.extra.find("--ssl-certfile")))
-        if not cache.count_files():
+        if not (files := cache.compiled_files()):
             raise RuntimeError(f"the server became ready but cached nothing in {directory}; is it running on Gaudi?")
-    print(f"{directory} holds {cache.count_files()} files. Start the server with the same flags, without -S.")
+    print(f"{directory} holds {len(files)} compiled files. Start the server with the same flags, without -S.")
 
 
 def _indexer_warmup(settings: Settings, directory: Path, environ: Mapping[str, str], console: Console) -> Launch:

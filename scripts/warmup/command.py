@@ -61,10 +61,10 @@ def run(args: argparse.Namespace) -> int:
     for each, own_facts in zip(indexers, facts, strict=True):
         cache = each.new_cache(num_blocks)
         with folder.filling(own_facts, PART):
-            files, start = folder.count_files(), time.perf_counter()
+            files, start = folder.compiled_files(), time.perf_counter()
             warm_up(each, cache, totals)
             seconds += time.perf_counter() - start
-            new_files += folder.count_files() - files
+            new_files += len(folder.compiled_files() - files)
     graphs = sum(each._backend.warmup_graphs(totals) for each in indexers)
     if args.json:
         report = {"graphs": graphs, "seconds": round(seconds, 2), "new_files": new_files, "environment": environment}
