@@ -3,6 +3,7 @@
 import codecs
 import os
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 BYTE_ORDER_MARKS = {  # UTF-32's comes first, since it begins with UTF-16's
@@ -28,6 +29,8 @@ def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
     named = Path(path).expanduser()
     if named.exists() and not named.is_file():
         raise ValueError(f"cannot write {os.fspath(path)!r}: it is a folder or a device, not a file")
+    if named.exists() and _is_own_output(named):
+        raise ValueError(f"cannot write {os.fspath(path)!r}: this program's output goes there, and would be lost")
     target = named.resolve()  # a link keeps pointing at the file
     draft = target.with_name(f"{target.name[:100]}.{uuid.uuid4().hex}.tmp")
     try:
@@ -41,3 +44,12 @@ def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from None
+
+
+def _is_own_output(path: Path) -> bool:
+    """As /dev/stdout is, when the shell has sent that to a file."""
+    for descriptor in (1, 2):
+        with suppress(OSError):  # it may be closed
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return True
+    return False

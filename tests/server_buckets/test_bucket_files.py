@@ -3,6 +3,8 @@
 import argparse
 import errno
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -96,3 +98,13 @@ def test_sizes(text, value):
 def test_bad_sizes(text):
     with pytest.raises(argparse.ArgumentTypeError, match="must be a whole number above 0"):
         size(text)
+
+
+def test_a_file_that_holds_the_programs_output_is_not_replaced(tmp_path):
+    log = tmp_path / "log"
+    log.write_text("earlier\n")
+    program = "import sys; from dsa_indexer.warmup.files import replace_file; replace_file(sys.argv[1], b'new')"
+    with log.open("a") as output:
+        done = subprocess.run([sys.executable, "-c", program, log], stdout=output, stderr=subprocess.PIPE, check=False)
+    assert b"output goes there" in done.stderr
+    assert log.read_text() == "earlier\n"
