@@ -113,9 +113,11 @@ def _add_file(variables: Variables, settings: Settings, console: Console) -> Non
     try:
         buckets = design_buckets(limits, settings.max_buckets, settings.max_buckets, steps, bound)
     except ValueError as error:
-        if bound == 0 and not settings.max_buckets:  # as in Intel's script
+        if bound is not None and not settings.max_buckets:  # as Intel's script does for -l 0
             variables.default("VLLM_BUCKETING_STRATEGY", "lin")
-            console.warn("-l 0 takes too many buckets for a file: the server will warm its linear ones, at length")
+            console.warn(
+                f"-l {bound:g} takes too many buckets for a file: the server will warm its linear ones, at length"
+            )
             _report_unused(settings, "T", "no bucket file is generated", console)
             return
         culprits = [f"-l {bound:g}"] if bound is not None else []

@@ -60,8 +60,9 @@ def test_cap_and_its_clash_with_l(machine):
     assert "-l 0 with -B 3" in machine.refusal("-D", "-B", 3, "-l", 0)
 
 
-def test_l_0_on_a_long_model_means_linear_buckets(machine):
-    variables = machine.dry_run("-x", "128K", "-l", 0).variables
+@pytest.mark.parametrize("bound", [0, 0.05])
+def test_a_bound_too_tight_for_a_file_means_linear_buckets(machine, bound):
+    variables = machine.dry_run("-x", "128K", "-l", bound).variables
     assert (variables["VLLM_BUCKETING_STRATEGY"], FILE in variables) == ("lin", False)
 
 
