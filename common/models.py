@@ -58,8 +58,9 @@ def model_fields(model: Model) -> list[dict[str, Any]]:
     if config.get("indexer_kv_dtype") == "mxfp4":
         raise ValueError(f"{source} uses an MXFP4 cache (indexer_kv_dtype), which is not supported")
     variants = _key_fields(config, source) if config.get("sparse_config") is None else [_region_fields(config, source)]
-    context = config.get("max_position_embeddings") or config.get("max_seq_len")
-    return [{**fields, "max_model_len": context} if context else fields for fields in variants]
+    key = next(filter(config.get, ("max_position_embeddings", "max_seq_len")), None)
+    context = {"max_model_len": _count(config, key, source)} if key else {}
+    return [{**fields, **context} for fields in variants]
 
 
 def names_an_indexer(setting: Callable[[str], Any]) -> bool:
@@ -134,13 +135,19 @@ def _read_json(path: Path) -> Mapping[str, Any]:
     return contents
 
 
+def _count(config: Mapping[str, Any], key: str, source: str) -> int:
+    value = config[key]
+    is_whole = isinstance(value, float) and value.is_integer()  # as some writers of JSON save a count
+    return checks.integer(f"{key} of {source}", int(value) if is_whole else value, 1, None)
+
+
 def _key_fields(config: Mapping[str, Any], source: str) -> list[dict[str, Any]]:
     missing = [key for key in GEOMETRY_KEYS.values() if config.get(key) is None]
     if missing:
         raise ValueError(
             f"{source} (model_type {config.get('model_type')!r}) has no indexer: its config lacks {', '.join(missing)}"
         )
-    fields = {field: config[key] for field, key in GEOMETRY_KEYS.items()}
+    fields = {field: _count(config, key, source) for field, key in GEOMETRY_KEYS.items()}
     if config.get("index_kpool") is not None:
         return [{**fields, **_pool_fields(config, source)}]
     if config.get("model_type") == "deepseek_v4":
@@ -152,8 +159,7 @@ def _key_fields(config: Mapping[str, Any], source: str) -> list[dict[str, Any]]:
 
 
 def _pool_fields(config: Mapping[str, Any], source: str) -> dict[str, Any]:
-    size = checks.integer(f"index_kpool of {source}", config["index_kpool"], 1)
-    tokens = checks.integer(f"index_topk of {source}", config["index_topk"], 1)
+    size, tokens = _count(config, "index_kpool", source), _count(config, "index_topk", source)
     if tokens % size:
         raise ValueError(f"index_topk of {source} must be a multiple of index_kpool ({size}), got {tokens}")
     return {
@@ -184,13 +190,16 @@ def _region_fields(config: Mapping[str, Any], source: str) -> dict[str, Any]:
     for key, supported in (("sparse_indexer_num_k_heads", 1), ("compression_method", "csa_block_compress")):
         if values.get(key, supported) != supported:
             raise ValueError(f"sparse_config.{key} of {source} must be {supported!r}, got {values[key]!r}")
+    keys = {
+        "num_heads": "sparse_indexer_num_heads",
+        "head_groups": "index_tp_size" if "index_tp_size" in values else "num_provider_groups",
+        "head_dim": "proxy_dim",
+        "topk": "topk",
+        "compress_ratio": "region_block_size",
+    }
     return {
         "selects": "regions",
-        "num_heads": values["sparse_indexer_num_heads"],
-        "head_groups": values.get("index_tp_size", values["num_provider_groups"]),
-        "head_dim": values["proxy_dim"],
-        "topk": values["topk"],
-        "compress_ratio": values["region_block_size"],
+        **{field: _count(values, key, f"the sparse_config of {source}") for field, key in keys.items()},
         "scale_format": "none",
         "max_scratch_mb": REGION_BUDGET_MB,
     }

@@ -99,6 +99,16 @@ def test_which_models_have_an_indexer(config, indexed):
     assert names_an_indexer(config.get) == indexed
 
 
+@pytest.mark.parametrize("key", ["index_topk", "index_n_heads", "max_position_embeddings"])
+def test_a_count_is_whole_or_its_key_is_named(key):
+    assert IndexerConfig.from_model({**V32, key: 128.0}) == IndexerConfig.from_model({**V32, key: 128})
+    for value in ("128k", 1.5):
+        with pytest.raises(TypeError, match=f"{key} of the model must be an integer"):
+            IndexerConfig.from_model({**V32, key: value})
+    with pytest.raises(TypeError, match="proxy_dim of the sparse_config of the model must be an integer"):
+        IndexerConfig.from_model({"sparse_config": {"proxy_dim": "256"}})
+
+
 def test_damaged_files(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
         IndexerConfig.from_model(tmp_path)
