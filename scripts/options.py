@@ -10,6 +10,7 @@ from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.config import BUDGET_VARIABLE, DEFAULT_BUDGET_MB, INTEGER_LIMITS
 from dsa_indexer.dispatch import BACKENDS, DEFAULT_BACKENDS, choose_device
 from dsa_indexer.models import PRESETS, model_fields
+from dsa_indexer.scripts.sizes import size
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -86,3 +87,12 @@ def integer(low: int, high: int) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+def size_up_to(high: int) -> Callable[[str], int]:
+    def bounded_size(text: str) -> int:
+        if (value := size(text)) > high:
+            raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {high}, got {text!r}")
+        return value
+
+    return bounded_size

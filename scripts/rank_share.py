@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--ranks", type=options.integer(2, 1024), default=8, metavar="N", help="default: 8")
     parser.add_argument("--context", type=size, default=131072, metavar="N", help="tokens in a request (default: 128K)")
     parser.add_argument(
-        "--chunk-size", type=options.integer(1, MAX_STEP_TOKENS), default=8192, metavar="N", help="default: 8192"
+        "--chunk-size", type=options.size_up_to(MAX_STEP_TOKENS), default=8192, metavar="N", help="default: 8192"
     )
     parser.add_argument("--decodes", type=options.integer(1, 1024), default=32, metavar="N", help="default: 32")
     parser.add_argument(

@@ -97,7 +97,7 @@ def test_the_text_names_the_flags_that_take_more(replay, report, trace):
     assert status == 0
     for words in ("3 of 5", "the last 1; --requests N", "--max-model-len 2001", "--max-output-tokens all"):
         assert words in output.out
-    whole = report("--trace", trace, "--requests", "all", "--max-model-len", 2001, "--max-output-tokens", "all")
+    whole = report("--trace", trace, "--requests", "all", "--max-model-len", "2K", "--max-output-tokens", "all")
     assert (whole["requests"]["replayed"], whole["decode_tokens"]) == (5, 2 + 29 + 0 + 3 + 1)
 
 

@@ -30,13 +30,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--max-model-len",
-        type=options.integer(*INTEGER_LIMITS["max_model_len"]),
+        type=options.size_up_to(INTEGER_LIMITS["max_model_len"][1]),
         metavar="N",
         help="skip and report requests longer than this (default: the model's own)",
     )
     parser.add_argument(
         "--chunk-size",
-        type=options.integer(1, MAX_CHUNK_SIZE),
+        type=options.size_up_to(MAX_CHUNK_SIZE),
         metavar="N",
         help=f"most tokens in a step (default: {workload.CPU.chunk_size} on a CPU, "
         f"else {workload.ACCELERATOR.chunk_size})",
