@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsa_indexer.warmup.server_buckets import BucketSet, ServerLimits, coverage, padding, server
-from dsa_indexer.warmup.server_buckets.strategies import STRATEGIES, strategy_buckets
+from dsa_indexer.warmup.server_buckets.strategies import STRATEGIES, listed_buckets
 
 OURS = "ours"
 HEADINGS = (
@@ -42,9 +42,11 @@ class Figures:
     padded_blocks: float
 
 
-def measure(served: BucketSet, limits: ServerLimits, traffic: Traffic) -> Figures:
+def measure(listed: BucketSet, limits: ServerLimits, traffic: Traffic) -> Figures:
+    served = server.as_served(listed, limits)
     tokens, pairs = np.mean([padding.prompt_padding(served.prompt, each, limits) for each in traffic.prompt], axis=0)
-    batch, blocks = np.mean([padding.decode_padding(served.decode, each) for each in traffic.decode], axis=0)
+    decodes = [padding.draft_paddings(listed.decode, each, limits) for each in traffic.decode]
+    batch, blocks = np.mean(decodes, axis=(0, 1))
     cold = coverage.cold_chunks(served.prompt, server.warmed(served, limits).prompt, limits)
     length = coverage.covered_length(cold, limits)
     return Figures(
@@ -56,10 +58,10 @@ def compare(
     buckets: BucketSet, limits: ServerLimits, traffic: Traffic, environ: Mapping[str, str]
 ) -> dict[str, Figures | str]:
     """The figures of each strategy, or why it has none."""
-    rows: dict[str, Figures | str] = {OURS: measure(server.as_served(buckets, limits), limits, traffic)}
+    rows: dict[str, Figures | str] = {OURS: measure(buckets, limits, traffic)}
     for name in STRATEGIES:
         try:
-            rows[name] = measure(strategy_buckets(limits, name, environ), limits, traffic)
+            rows[name] = measure(listed_buckets(limits, name, environ), limits, traffic)
         except ValueError as error:
             rows[name] = str(error)
     return rows
@@ -101,8 +103,8 @@ class Report:
         drawn = [f"Drew {self.plot}."] if self.plot else []
         path = shlex.quote(str(Path(self.output).expanduser().absolute()))
         use = f"Start the server with VLLM_BUCKETING_FROM_FILE={path}"
-        undrafted = ["Decode padding is that of steps without drafts."] if self.limits.speculative_tokens else []
-        return "\n".join([*table, "", self._measured_on(), *undrafted, *self.notes, *drawn, use])
+        drafts = ["Half of the decodes have no drafts, and half full ones."] if self.limits.speculative_tokens else []
+        return "\n".join([*table, "", self._measured_on(), *drafts, *self.notes, *drawn, use])
 
     def _measured_on(self) -> str:
         if self.traffic.requests is None:

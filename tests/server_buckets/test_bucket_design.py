@@ -17,10 +17,12 @@ from dsa_indexer.warmup.server_buckets import (
     server,
     strategy_buckets,
     token_totals,
+    write_bucket_file,
 )
-from dsa_indexer.warmup.server_buckets.padding import decode_padding, prompt_padding
+from dsa_indexer.warmup.server_buckets.padding import decode_padding, draft_paddings, prompt_padding
 from dsa_indexer.warmup.server_buckets.search import Grid, Search
-from server_buckets.runners import every_chunk, every_decode
+from dsa_indexer.warmup.server_buckets.strategies import listed_buckets
+from server_buckets.runners import PlainRunner, every_chunk, every_decode
 
 TRACES = Path(__file__).parents[3] / "shared/data/traces"
 
@@ -108,6 +110,33 @@ def test_caps_count_the_buckets_that_speculation_adds():
     served = server.as_served(design_buckets(limits, 17, 23), limits)
     assert len(served.prompt) == 17
     assert 15 <= len(served.decode) <= 23
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        ServerLimits(131072, 8192, 32, speculative_tokens=1),
+        ServerLimits(131072, 8192, 32, num_blocks=8192, speculative_tokens=3),
+        ServerLimits(16384, 4096, 16, speculative_tokens=5, partial_drafts=False),
+    ],
+)
+def test_speculation_is_padded_less_than_by_exp(limits):
+    lengths = np.exp(np.random.default_rng(1).uniform(np.log(100), np.log(limits.max_model_len / 2), 2000))
+    steps = steps_of([Request(int(length), 100) for length in lengths], limits)
+    exp = figures(listed_buckets(limits, "exp"), limits, steps)
+    for fitted_to in (None, steps):
+        assert_beats(figures(design_buckets(limits, steps=fitted_to), limits, steps), exp)
+
+
+def test_the_padding_of_drafts_is_the_runners(tmp_path):
+    limits = ServerLimits(96, 128, 10, 8, speculative_tokens=3)
+    buckets = design_buckets(limits)
+    write_bucket_file(tmp_path / "buckets", buckets)
+    runner = PlainRunner(tmp_path / "buckets", limits)
+    steps = np.unique([step[:2] for step in every_decode(limits)], axis=0)
+    for tokens, padding in zip((1, 4), draft_paddings(buckets.decode, steps, limits), strict=True):
+        shapes = np.array([runner.decode_shape(*step, tokens) for step in steps])
+        assert padding == pytest.approx(shapes[:, ::2].sum(axis=0) / (tokens * steps.sum(axis=0)) - 1)
 
 
 def test_long_prompts_that_fill_the_cache_pad_fewer_blocks_than_under_exp():

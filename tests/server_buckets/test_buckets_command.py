@@ -51,7 +51,7 @@ def test_a_trace_without_decodes(capsys, tmp_path):
 def test_partial_drafts_are_covered_unless_declined(flags, largest, capsys):
     assert buckets("--speculative-tokens", "2", *flags) == 0
     assert max(read_bucket_file("out.txt").decode)[0] == largest
-    assert "steps without drafts" in capsys.readouterr().out
+    assert "half full ones" in capsys.readouterr().out
 
 
 def test_plot(tmp_path):

@@ -6,19 +6,18 @@ from numbers import Real
 import numpy as np
 
 from dsa_indexer import checks
-from dsa_indexer.warmup.server_buckets import coverage, drafts, fitting, server
+from dsa_indexer.warmup.server_buckets import coverage, drafts, fitting, server, speculation
 from dsa_indexer.warmup.server_buckets.bucket_set import Bucket, BucketSet
 from dsa_indexer.warmup.server_buckets.fitting import Skeleton
 from dsa_indexer.warmup.server_buckets.limits import SHARED_BLOCK_FACTOR, ServerLimits
 from dsa_indexer.warmup.server_buckets.phases import Decodes, Phase, Prompts
 from dsa_indexer.warmup.server_buckets.steps import Steps, typical_traffic
-from dsa_indexer.warmup.server_buckets.strategies import strategy_buckets
+from dsa_indexer.warmup.server_buckets.strategies import listed_buckets
 
 MAX_BUCKETS = 2048  # of each kind
 MAX_PADDING = 0.5
 BATCHED_SHARE = 0.25  # of the prompt buckets, for batches of several prompts
 BATCHED_PADDINGS = (0.15, 0.25, 0.35, 0.5, 0.75)  # the finest that fits that share is taken
-FIXED_ROWS_SHARE = 0.15  # of the decode buckets, for the batch sizes that partial drafts need
 
 
 def design_buckets(
@@ -47,13 +46,14 @@ def design_buckets(
         raise ValueError(f"max_padding must be a number from 0 to {MAX_PADDING}, got {max_padding!r}")
     prompt_trace, decode_trace = (None, None) if steps is None else _checked_steps(steps, limits)
 
-    rival = strategy_buckets(limits, "exp")
-    prompts, decodes = Prompts(limits), _decodes(limits, max_decode_buckets or len(rival.decode))
+    listed_rival = listed_buckets(limits, "exp")
+    rival = server.as_served(listed_rival, limits)
+    prompts, decodes = Prompts(limits), Decodes(limits)
     prompt_skeleton, decode_skeleton = _skeleton(prompts, max_padding), _skeleton(decodes, max_padding)
-    singles = len(_listed(prompts, prompt_skeleton))
+    singles = len(fitting.listed(prompts, prompt_skeleton))
     fewest = singles + len(_batched(prompts, max_padding))
     prompt_count = _count(prompts, max_prompt_buckets, len(rival.prompt), fewest, max_padding)
-    fewest = _decodes_served(_listed(decodes, decode_skeleton), limits)
+    fewest = len(drafts.served(fitting.listed(decodes, decode_skeleton), limits))
     decode_count = _count(decodes, max_decode_buckets, len(rival.decode), fewest, max_padding)
 
     typical_prompts, typical_decodes = typical_traffic(limits)
@@ -69,7 +69,8 @@ def design_buckets(
         [bucket for bucket in rival.prompt if bucket[0] == 1],
         prompt_skeleton,
     )
-    decode = _fit_decodes(decodes, decode_count, typical_decodes, decode_trace, rival.decode, decode_skeleton)
+    fit, to_beat = (speculation.fit, listed_rival) if limits.speculative_tokens else (fitting.fit, rival)
+    decode = fit(decodes, decode_count, typical_decodes, decode_trace, to_beat.decode, decode_skeleton)
     buckets = BucketSet(prompt + batched, drafts.with_products(decode, limits))
     buckets.notes = _notes(buckets, limits, max_padding)
     return buckets
@@ -91,22 +92,8 @@ def _checked_steps(steps: Steps, limits: ServerLimits) -> list[np.ndarray | None
     return [array.astype(np.int64) if array.size else None for array in arrays]
 
 
-def _decodes(limits: ServerLimits, count: int) -> Decodes:
-    """Where partial drafts fix too many batch sizes for `count`, a larger first one thins them."""
-    decodes = Decodes(limits)
-    while len(decodes.fixed_rows) > 1 and _decodes_served(_listed(decodes, None), limits) > FIXED_ROWS_SHARE * count:
-        decodes = Decodes(limits, min(2 * decodes.fixed_rows[0], decodes.last_row))
-    return decodes
-
-
 def _skeleton(phase: Phase, max_padding: float | None) -> Skeleton | None:
     return None if max_padding is None else fitting.bounded_skeleton(phase, max_padding, MAX_BUCKETS)
-
-
-def _listed(phase: Phase, skeleton: Skeleton | None) -> list[Bucket]:
-    """The skeleton's buckets, or else the fewest that cover everything."""
-    skeleton = skeleton or {row: [phase.last_column] for row in phase.fixed_rows or [phase.last_row]}
-    return [phase.bucket(row, column) for row, columns in skeleton.items() for column in columns]
 
 
 def _count(phase: Phase, cap: int | None, default: int, fewest: int, max_padding: float | None) -> int:
@@ -132,30 +119,6 @@ def _batched(prompts: Prompts, max_padding: float | None) -> list[Bucket]:
         queries = [longest] if max_padding is None else prompts.bounded_rows(max_padding, longest)
         buckets += [(batch, query, 0) for query in queries]
     return buckets
-
-
-def _decodes_served(buckets: list[Bucket], limits: ServerLimits) -> int:
-    return len(server.as_served(BucketSet([], drafts.with_products(buckets, limits)), limits).decode)
-
-
-def _fit_decodes(
-    decodes: Decodes,
-    count: int,
-    typical: Sequence[np.ndarray],
-    trace: np.ndarray | None,
-    rival: Sequence[Bucket],
-    skeleton: Skeleton | None,
-) -> list[Bucket]:
-    """For speculation the server adds up to two buckets to each one in the file, and those count too."""
-    fewest = _listed(decodes, skeleton)
-    in_file = count * 2 // 5 if decodes.limits.speculative_tokens else count
-    while in_file > len(fewest):
-        buckets = fitting.fit(decodes, in_file, typical, trace, rival, skeleton)
-        served = _decodes_served(buckets, decodes.limits)
-        if served <= count:
-            return buckets
-        in_file = len(buckets) * count // served
-    return fewest
 
 
 def _notes(buckets: BucketSet, limits: ServerLimits, max_padding: float | None) -> list[str]:

@@ -37,11 +37,21 @@ def with_products(buckets: list[Bucket], limits: ServerLimits) -> list[Bucket]:
     for batch, blocks in _widths(buckets).items():
         for factor in covered_factors(limits):
             needed[batch * factor] = max(needed.get(batch * factor, 0), blocks * factor)
-    served = _widths(server.as_served(BucketSet([], buckets), limits).decode)
-    added = {batch: blocks for batch, blocks in needed.items() if blocks > served.get(batch, 0)}
+    widths = _widths(server.as_served(BucketSet([], buckets), limits).decode)
+    added = {batch: blocks for batch, blocks in needed.items() if blocks > widths.get(batch, 0)}
     # Warmup reaches only one bucket of a row at or beyond its cap.
     kept = [each for each in buckets if each[0] not in added or each[2] < server.dummy_blocks_cap(limits, each[0])]
     return sorted(kept + [(batch, 1, blocks) for batch, blocks in added.items()])
+
+
+def served(buckets: list[Bucket], limits: ServerLimits) -> list[Bucket]:
+    """What the server warms for a file of these decodes and their products."""
+    return server.as_served(BucketSet([], with_products(buckets, limits)), limits).decode
+
+
+def block_growth(limits: ServerLimits) -> int:
+    """What a full draft multiplies a step's blocks by. A contiguous cache goes by the highest id, which stays."""
+    return 1 if limits.contiguous_pa else 1 + limits.speculative_tokens
 
 
 def _widths(buckets: Iterable[Bucket]) -> dict[int, int]:

@@ -35,6 +35,12 @@ def bounded_skeleton(phase: Phase, max_padding: float, most: int) -> Skeleton:
     return skeleton
 
 
+def listed(phase: Phase, skeleton: Skeleton | None) -> list[Bucket]:
+    """The skeleton's buckets, or else the one that covers everything."""
+    skeleton = skeleton or {phase.last_row: [phase.last_column]}
+    return [phase.bucket(row, column) for row, columns in skeleton.items() for column in columns]
+
+
 def fit(
     phase: Phase,
     count: int,
@@ -73,20 +79,20 @@ def fit(
 
 def _candidates(phase: Phase, trace: np.ndarray | None, skeleton: Skeleton | None) -> tuple[np.ndarray, np.ndarray]:
     step = phase.row_step
-    multiples = _thinned(-(-phase.last_row // step), MAX_ROWS)
-    columns = [phase.first_column, *_thinned(phase.last_column, MAX_COLUMNS)]
+    multiples = thinned(-(-phase.last_row // step), MAX_ROWS)
+    columns = [phase.first_column, *thinned(phase.last_column, MAX_COLUMNS)]
     if trace is not None:
         trace_rows, trace_columns = phase.place(trace)
-        multiples += _quantiles(-(-trace_rows // step), np.ones(len(trace)), TRACE_ROWS)
+        multiples += quantiles(-(-trace_rows // step), np.ones(len(trace)), TRACE_ROWS)
         work = phase.weights(trace)[1] * phase.price(trace_rows, trace_columns)
-        columns += _quantiles(trace_columns, work, TRACE_COLUMNS)
+        columns += quantiles(trace_columns, work, TRACE_COLUMNS)
     if skeleton:  # a new row could take steps from a closer bucket, and break the bound
         return np.array(list(skeleton)), np.unique(np.concatenate([columns, *skeleton.values()]))
     rows = phase.distinct_rows(sorted({min(multiple * step, phase.last_row) for multiple in multiples}))
-    return np.array(phase.fixed_rows or rows), np.unique(columns)
+    return np.array(rows), np.unique(columns)
 
 
-def _thinned(last: int, most: int) -> list[int]:
+def thinned(last: int, most: int) -> list[int]:
     """1 to `last`: all of them, or `most` whose gaps grow in proportion."""
     sizes = [1]
     while sizes[-1] < last:
@@ -95,7 +101,7 @@ def _thinned(last: int, most: int) -> list[int]:
     return sizes
 
 
-def _quantiles(sizes: np.ndarray, weights: np.ndarray, count: int) -> list[int]:
+def quantiles(sizes: np.ndarray, weights: np.ndarray, count: int) -> list[int]:
     order = sizes.argsort()
     shares = weights[order].cumsum()
     return sizes[order][shares.searchsorted(np.arange(1, count + 1) / count * shares[-1])].tolist()
@@ -118,7 +124,7 @@ def _grid(phase: Phase, rows: np.ndarray, columns: np.ndarray) -> Grid:
     return Grid(
         price=np.stack([row, phase.price(row, column)]).astype(float),
         needed=(column >= spans[:, :1]) & (least_columns <= spans[:, 1:]),
-        allowed=allowed & ~(capped & (column < widest) & phase.shares_rows),
+        allowed=allowed,
         capped=capped,
         pinned=np.zeros(row.shape, dtype=bool),
     )
@@ -132,9 +138,6 @@ def _starts(
         for row, sizes in skeleton.items():
             grid.pinned[rows.searchsorted(row), columns.searchsorted(sizes)] = True
         grid.allowed &= grid.pinned.cumsum(axis=1) > 0  # the bound starts from the smallest bucket
-        return [grid.pinned]
-    if phase.fixed_rows:
-        grid.pinned[np.arange(len(rows)), columns.searchsorted([phase.columns_of(row, row)[1] for row in rows])] = True
         return [grid.pinned]
     starts = [_start(grid, rows, min(round(factor * count**0.5), count)) for factor in START_ROWS]
     if not phase.whole_rows:

@@ -1,12 +1,13 @@
 """How much work buckets add to given steps. Each figure is padded over real, less one."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dsa_indexer.warmup.server_buckets import server
-from dsa_indexer.warmup.server_buckets.bucket_set import Bucket
+from dsa_indexer.warmup.server_buckets import drafts, server
+from dsa_indexer.warmup.server_buckets.bucket_set import Bucket, BucketSet
 from dsa_indexer.warmup.server_buckets.limits import ServerLimits
 
 
@@ -29,6 +30,17 @@ def decode_padding(buckets: Sequence[Bucket], steps: np.ndarray) -> Padding:
     batch, blocks = steps.T
     padded_batch, _, padded_blocks = _shapes(buckets, batch, np.ones_like(batch), blocks)
     return Padding(_excess(padded_batch, batch), _excess(padded_blocks, blocks))
+
+
+def draft_paddings(listed: Sequence[Bucket], steps: np.ndarray, limits: ServerLimits) -> tuple[Padding, Padding]:
+    """Of the steps without drafts and with full ones, given a file's buckets. A drafted batch is padded to those."""
+    in_file = BucketSet([], list(listed))
+    served = server.as_served(in_file, limits).decode
+    own = server.as_served(in_file, dataclasses.replace(limits, speculative_tokens=0)).decode
+    batch, blocks, query = steps[:, 0], steps[:, 1], np.ones(len(steps), dtype=np.int64)
+    padded_batch, grown = _shapes(own, batch, query, blocks)[0], blocks * drafts.block_growth(limits)
+    padded_blocks = _shapes(served, padded_batch * (1 + limits.speculative_tokens), query, grown)[2]
+    return decode_padding(served, steps), Padding(_excess(padded_batch, batch), _excess(padded_blocks, grown))
 
 
 def _shapes(buckets: Sequence[Bucket], batch: np.ndarray, query: np.ndarray, blocks: np.ndarray) -> np.ndarray:

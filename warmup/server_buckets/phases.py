@@ -40,10 +40,6 @@ class Phase(ABC):
     last_column: int
     whole_rows = False
     """Whether each row must reach the last column."""
-    shares_rows = False
-    """Whether the server adds to rows. Then the one bucket past the cap must be the widest, which both would choose."""
-    fixed_rows: Sequence[int] = ()
-    """If any, the rows to use, each for all of its own steps."""
 
     def __init__(self, limits: ServerLimits) -> None:
         self.limits = limits
@@ -153,20 +149,17 @@ class Decodes(Phase):
 
     name = "decode"
 
-    def __init__(self, limits: ServerLimits, first_row: int = 1) -> None:
-        """`first_row` is the least batch size where partial drafts fix them all."""
+    def __init__(self, limits: ServerLimits) -> None:
         super().__init__(limits)
         self.row_step, self.last_row = 1, limits.max_decode_batch
         self.first_column, self.last_column = 1, limits.decode_ceiling
         # The runner then looks up the batch by the count of blocks, and the blocks by their highest id.
         self.whole_rows = limits.contiguous_pa
-        self.shares_rows = limits.speculative_tokens > 0
-        if drafts.covered_factors(limits):
-            self.fixed_rows = drafts.closed_rows([first_row, self.last_row], limits)
 
     def bucket(self, row: int, column: int) -> Bucket:
         column = min(column, self.columns_of(row, row)[1])
-        if self.shares_rows and not self.whole_rows and column >= self.cap(row):
+        # Warmup reaches one bucket of a row past its cap, so that must be the one which the server adds for drafts.
+        if self.limits.speculative_tokens and not self.whole_rows and column >= self.cap(row):
             column = row * self.limits.sequence_blocks
         return row, 1, column
 

@@ -35,6 +35,13 @@ def strategy_buckets(
     limits: ServerLimits, strategy: str | None = None, environ: Mapping[str, str] | None = None
 ) -> BucketSet:
     """The manager's lists under `strategy`, or under the one that `environ` chooses. `environ` tunes the ranges."""
+    return as_served(listed_buckets(limits, strategy, environ), limits)
+
+
+def listed_buckets(
+    limits: ServerLimits, strategy: str | None = None, environ: Mapping[str, str] | None = None
+) -> BucketSet:
+    """As a file would hold them: before the manager filters and extends them."""
     environ = environ or {}
     strategy = strategy or chosen_strategy(environ)
     checks.choice("strategy", strategy, tuple(STRATEGIES))
@@ -45,7 +52,7 @@ def strategy_buckets(
     ranges.check_count(len(sizes.prompt_batches) * len(sizes.queries) * len(sizes.contexts))
     ranges.check_count(len(sizes.decode_batches) * len(blocks))
     decode = list(itertools.product(sizes.decode_batches, [1], blocks))
-    return as_served(BucketSet(_prompt_buckets(limits, sizes, environ), decode), limits)
+    return BucketSet(_prompt_buckets(limits, sizes, environ), decode)
 
 
 def _prompt_buckets(limits: ServerLimits, sizes: _Sizes, environ: Mapping[str, str]) -> list[Bucket]:
