@@ -58,8 +58,8 @@ def model_fields(model: Model) -> list[dict[str, Any]]:
     if config.get("indexer_kv_dtype") == "mxfp4":
         raise ValueError(f"{source} uses an MXFP4 cache (indexer_kv_dtype), which is not supported")
     variants = _key_fields(config, source) if config.get("sparse_config") is None else [_region_fields(config, source)]
-    key = next(filter(config.get, ("max_position_embeddings", "max_seq_len")), None)
-    context = {"max_model_len": _count(config, key, source)} if key else {}
+    length_key = next(filter(config.get, ("max_position_embeddings", "max_seq_len")), None)
+    context = {"max_model_len": _count(config, length_key, source)} if length_key else {}
     return [{**fields, **context} for fields in variants]
 
 
