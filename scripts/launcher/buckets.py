@@ -116,7 +116,8 @@ def _add_file(variables: Variables, settings: Settings, console: Console) -> Non
         if bound is not None and not settings.max_buckets:  # as Intel's script does for -l 0
             variables.default("VLLM_BUCKETING_STRATEGY", "lin")
             console.warn(
-                f"-l {bound:g} takes too many buckets for a file: the server will warm its linear ones, at length"
+                f"-l {bound:g} takes too many buckets for a file. The server will warm its linear ones, which can be "
+                "thousands and still leave some steps cold; raise -l, or leave it out, for full coverage"
             )
             _report_unused(settings, "T", "no bucket file is generated", console)
             return
