@@ -105,6 +105,8 @@ class PlainRunner:
         decodes = set()
         for lengths, block_id in map(self.dummy_decodes, self.decode[::-1]):
             blocks = sum(length // self.limits.block_size + 1 for length in lengths)
+            if block_id is not None:  # the manager looks up no more blocks than its widest bucket has
+                blocks = min(blocks, max(bucket[2] for bucket in self.decode))
             decodes.add(self.decode_shape(len(lengths), blocks, highest_id=block_id))
         return prompts - {None}, decodes - {None}
 

@@ -162,6 +162,18 @@ def test_a_bucket_at_the_cap_hides_the_one_beyond_it():
     assert coverage.cold_chunks(hidden.prompt, [(1, 512, 4)], limits) == [(1, 511, 513)]
 
 
+@pytest.mark.parametrize("runner_type", RUNNERS)
+@pytest.mark.parametrize("seed", range(40))
+def test_cold_decodes_of_a_tiny_cache_are_reported(seed, runner_type, tmp_path):
+    rng = random.Random(seed)
+    length, seqs, cache, drafts = rng.randint(9, 40), rng.randint(2, 12), rng.randint(6, 20), rng.randint(1, 3)
+    limits = ServerLimits(length, 256, seqs, 8, 1, cache, drafts, contiguous_pa=seed % 4 > 0)
+    buckets = design_buckets(limits)
+    runner, _, decodes = start(runner_type, buckets, limits, tmp_path)
+    is_cold = any(runner.decode_shape(*step) not in decodes for step in every_decode(limits, partial_drafts=True))
+    assert any("not warmed" in note for note in buckets.notes) == is_cold
+
+
 def test_the_least_cold_decode_is_found():
     limits = ServerLimits(1024, 512, 4)
     buckets = [(2, 1, 16), (4, 1, 20)]

@@ -128,6 +128,11 @@ def test_speculation_is_padded_less_than_by_exp(limits):
         assert_beats(figures(design_buckets(limits, steps=fitted_to), limits, steps), exp)
 
 
+def test_no_decode_is_padded_past_a_contiguous_cache():
+    limits = ServerLimits(1024, 512, 4, num_blocks=20, speculative_tokens=1, contiguous_pa=True)
+    assert draft_paddings([(4, 1, 60)], np.array([[2, 10]]), limits) == ((1, 1), (1, 1))
+
+
 def test_the_padding_of_drafts_is_the_runners(tmp_path):
     limits = ServerLimits(96, 128, 10, 8, speculative_tokens=3)
     buckets = design_buckets(limits)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsa_indexer.intmath import ceil_div
+from dsa_indexer.warmup.server_buckets import drafts, server
 from dsa_indexer.warmup.server_buckets.bucket_set import Bucket, BucketSet
 from dsa_indexer.warmup.server_buckets.limits import ServerLimits
 from dsa_indexer.warmup.server_buckets.server import look_up
@@ -48,6 +49,23 @@ def cold_decode(buckets: Sequence[Bucket], warm: Sequence[Bucket], limits: Serve
     batch, blocks = _decode_cells(buckets, limits)
     cold = ~_among(look_up(buckets, batch, 1, blocks), warm)
     steps = zip(batch[cold].tolist(), blocks[cold].tolist(), strict=True)
+    return min(steps, key=lambda step: step[::-1], default=None)
+
+
+def cold_draft(listed: Sequence[Bucket], warm: Sequence[Bucket], limits: ServerLimits) -> tuple[int, int] | None:
+    """As `cold_decode`, among steps whose drafts are full or of a length that the file `listed` is to cover."""
+    own, served = server.own_decodes(listed, limits), server.as_served(BucketSet([], list(listed)), limits).decode
+    steps = []
+    for tokens in {*drafts.covered_factors(limits), 1 + limits.speculative_tokens} - {1}:
+        growth = drafts.block_growth(limits, tokens)
+        reached = {batch * tokens for batch, _, _ in own}
+        edges = [(batch // tokens, 1, blocks // growth) for batch, _, blocks in served if batch in reached]
+        batch, blocks = _decode_cells([*own, *edges], limits)
+        padded = look_up(own, batch, 1, blocks)[:, 0] * tokens
+        shapes = look_up(served, padded, 1, blocks * growth)
+        shapes[:, 0] = padded  # the second lookup gives the blocks alone
+        cold = ~_among(shapes, warm)
+        steps += zip(batch[cold].tolist(), blocks[cold].tolist(), strict=True)
     return min(steps, key=lambda step: step[::-1], default=None)
 
 

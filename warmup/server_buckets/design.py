@@ -131,6 +131,10 @@ def _notes(buckets: BucketSet, limits: ServerLimits, max_padding: float | None) 
     ]
     if cold := coverage.cold_decode(served.decode, warm.decode, limits):
         notes.append(f"Some decodes are not warmed, the least being {cold[0]} sequences with {cold[1]} blocks.")
+    elif cold := coverage.cold_draft(buckets.decode, warm.decode, limits):
+        notes.append(
+            f"Some decodes with drafts are not warmed, the least being {cold[0]} sequences with {cold[1]} blocks."
+        )
     notes.append(f"The decode buckets assume VLLM_CONTIGUOUS_PA={str(limits.contiguous_pa).lower()}.")
     if limits.max_prefill_seqs > 1:
         notes.append(f"The server batches prompts only under VLLM_PROMPT_BS_BUCKET_MAX={limits.max_prefill_seqs}.")

@@ -49,9 +49,9 @@ def served(buckets: list[Bucket], limits: ServerLimits) -> list[Bucket]:
     return server.as_served(BucketSet([], with_products(buckets, limits)), limits).decode
 
 
-def block_growth(limits: ServerLimits) -> int:
-    """What a full draft multiplies a step's blocks by. A contiguous cache goes by the highest id, which stays."""
-    return 1 if limits.contiguous_pa else 1 + limits.speculative_tokens
+def block_growth(limits: ServerLimits, tokens: int) -> int:
+    """What `tokens` a sequence multiply a step's blocks by. A contiguous cache goes by the highest id, which stays."""
+    return 1 if limits.contiguous_pa else tokens
 
 
 def _widths(buckets: Iterable[Bucket]) -> dict[int, int]:

@@ -1,6 +1,5 @@
 """How much work buckets add to given steps. Each figure is padded over real, less one."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,13 +33,16 @@ def decode_padding(buckets: Sequence[Bucket], steps: np.ndarray) -> Padding:
 
 def draft_paddings(listed: Sequence[Bucket], steps: np.ndarray, limits: ServerLimits) -> tuple[Padding, Padding]:
     """Of the steps without drafts and with full ones, given a file's buckets. A drafted batch is padded to those."""
-    in_file = BucketSet([], list(listed))
-    served = server.as_served(in_file, limits).decode
-    own = server.as_served(in_file, dataclasses.replace(limits, speculative_tokens=0)).decode
+    own, served = server.own_decodes(listed, limits), server.as_served(BucketSet([], list(listed)), limits).decode
     batch, blocks, query = steps[:, 0], steps[:, 1], np.ones(len(steps), dtype=np.int64)
-    padded_batch, grown = _shapes(own, batch, query, blocks)[0], blocks * drafts.block_growth(limits)
-    padded_blocks = _shapes(served, padded_batch * (1 + limits.speculative_tokens), query, grown)[2]
-    return decode_padding(served, steps), Padding(_excess(padded_batch, batch), _excess(padded_blocks, grown))
+
+    def with_tokens(tokens: int) -> Padding:
+        padded_batch = _shapes(own if tokens > 1 else served, batch, query, blocks)[0]
+        grown = blocks * drafts.block_growth(limits, tokens)
+        padded_blocks = _shapes(served, padded_batch * tokens, query, grown)[2]
+        return Padding(_excess(padded_batch, batch), _excess(server.blocks_run(limits, padded_blocks), grown))
+
+    return with_tokens(1), with_tokens(1 + limits.speculative_tokens)
 
 
 def _shapes(buckets: Sequence[Bucket], batch: np.ndarray, query: np.ndarray, blocks: np.ndarray) -> np.ndarray:

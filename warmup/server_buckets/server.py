@@ -41,17 +41,24 @@ def as_served(buckets: BucketSet, limits: ServerLimits) -> BucketSet:
         for batch, query, blocks in buckets.prompt
         if batch * query <= limits.chunk_size and query <= limits.max_model_len and blocks <= limits.max_context_blocks
     }
-    decode = {
-        _decode_bucket(limits, batch, blocks)
-        for batch, _, blocks in buckets.decode
-        if limits.contiguous_pa or batch <= blocks
-    }
+    decode = set(own_decodes(buckets.decode, limits))
     tokens = 1 + limits.speculative_tokens
     for batch, _, blocks in list(decode):
         decode.add(_decode_bucket(limits, batch * tokens, blocks * tokens))
         if batch * tokens <= blocks:
             decode.add(_decode_bucket(limits, batch * tokens, blocks))
     return BucketSet(sorted(prompt), sorted(decode), buckets.notes)
+
+
+def own_decodes(listed: Iterable[Bucket], limits: ServerLimits) -> list[Bucket]:
+    """Those that the manager keeps of a file, before it extends them. A batch with drafts is padded to one of these."""
+    kept = (each for each in listed if limits.contiguous_pa or each[0] <= each[2])
+    return sorted({_decode_bucket(limits, batch, blocks) for batch, _, blocks in kept})
+
+
+def blocks_run(limits: ServerLimits, blocks: np.ndarray) -> np.ndarray:
+    """The runner cuts a decode bucket to a contiguous cache."""
+    return np.minimum(blocks, limits.cache_blocks) if limits.contiguous_pa else blocks
 
 
 def dummy_context_cap(limits: ServerLimits, query: int) -> int:

@@ -10,14 +10,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dsa_indexer.warmup.server_buckets import drafts, fitting, padding
+from dsa_indexer.warmup.server_buckets import drafts, fitting, padding, server
 from dsa_indexer.warmup.server_buckets.bucket_set import Bucket
 from dsa_indexer.warmup.server_buckets.fitting import Skeleton
 from dsa_indexer.warmup.server_buckets.phases import BATCH_IMPORTANCE, Decodes
 
 RUNGS_AN_OCTAVE = (1.5, 2, 3, 4, 8)
 RUNG_SLACK = 0.15  # in gaps: how far the multiple of a rounded rung may drift before it is rounded anew
-ROW_PRICES = np.geomspace(0.25, 32, 15)  # the batch padding that a row must save, times the count of buckets
+TRACE_RUNGS = 24  # more where a trace's steps gather, for each rung an octave
+ROW_PRICES = np.geomspace(0.125, 32, 17)  # the batch padding that a row must save, times the count of buckets
 SHORTFALL_WEIGHT = 10  # of padding beyond the rival's, against padding as such
 FINALISTS, MAX_MOVES = 4, 400
 JUDGED_STEPS = 2048  # of each service
@@ -110,7 +111,7 @@ def _ladder(decodes: Decodes, rungs_an_octave: float, trace: np.ndarray | None) 
         multiple = rungs[place - period] * tokens if place >= period else 0
         rungs.append(multiple if abs(multiple / ideal - 1) < RUNG_SLACK / rungs_an_octave else round(ideal))
     if trace is not None:
-        rungs += fitting.quantiles(trace[:, 1], np.ones(len(trace)), round(8 * rungs_an_octave))
+        rungs += fitting.quantiles(trace[:, 1], np.ones(len(trace)), round(TRACE_RUNGS * rungs_an_octave))
     return np.unique(rungs)
 
 
@@ -138,7 +139,7 @@ class _Filling:
         def cells(batch: np.ndarray, blocks: np.ndarray) -> np.ndarray:
             return rows.searchsorted(batch) * len(columns) + columns.searchsorted(blocks)
 
-        self._fixed, self._columns = fixed, columns
+        self._fixed, self._columns = fixed, server.blocks_run(limits, columns)
         self._holders = np.bincount(cells(served[:, 0], served[:, 2]), minlength=len(rows) * len(columns))
         """For each cell, how many reasons the server has to warm it."""
 
@@ -160,7 +161,7 @@ class _Filling:
         self._is_distinct = np.stack([batch > 0, batch > 0, batch * tokens <= blocks])
 
         batch, blocks = steps.T
-        growth = drafts.block_growth(limits)
+        growth = drafts.block_growth(limits, tokens)
         drafted = cells(own_rows[own_rows.searchsorted(batch)] * tokens, blocks * growth)
         landed = np.append(cells(batch, blocks), drafted)
         demand = np.bincount(landed, np.append(weights, weights / growth), len(self._holders))
