@@ -44,7 +44,8 @@ UNSUPPORTED_KEYS = {
     "step5_sparse_config": "an older layout of regions",
     "step3p5_sparse_config": "an older layout of regions",
 }
-INDEXER_KEYS = (*GEOMETRY_KEYS.values(), *UNSUPPORTED_KEYS, "index_kpool", "dsa_config")
+# Not the head size: config classes fill that in even where the indexer is off.
+INDEXER_KEYS = ("index_topk", "index_n_heads", "index_kpool", "dsa_config", *UNSUPPORTED_KEYS)
 MAX_CONFIG_BYTES = 16 << 20
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

@@ -93,6 +93,7 @@ def test_models_that_cannot_be_read(model, message):
         ({"model_type": "step5", "sparse_config": {"enabled": False}}, False),
         ({"model_type": "minicpm", "sparse_config": {"topk": 64}}, False),
         ({"index_topk": 0, "candidate_source_layer_id": -1, "dsa_config": None}, False),
+        ({**V32, "index_topk": 0, "index_n_heads": 0}, False),
     ],
 )
 def test_which_models_have_an_indexer(config, indexed):
