@@ -18,7 +18,8 @@ FORMAT, FORMAT_VERSION = "dsa-indexer warmup manifest", 1
 OWN_PREFIX = "dsa-indexer."
 INDUCTOR_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 RECIPE_CACHE_MB = 40960
-RECIPE_SUFFIXES, COMPILER_FOLDERS = (".recipe", ".metadata"), ("triton", "inductor")
+RECIPE_SUFFIXES = (".recipe", ".metadata")
+TRITON_FOLDER, INDUCTOR_FOLDER = "triton", "inductor"
 LEAST_FREE_BYTES = 1 << 20
 MAX_MANIFEST_BYTES = 64 << 20
 
@@ -39,10 +40,10 @@ def cache_environment(directory: str | os.PathLike[str]) -> dict[str, str]:
         )
     environment = {
         "PT_HPU_RECIPE_CACHE_CONFIG": f"{path},false,{RECIPE_CACHE_MB}",  # false: never wiped at start
-        "TRITON_CACHE_DIR": str(path / "triton"),
+        "TRITON_CACHE_DIR": str(path / TRITON_FOLDER),
     }
     if not re.search(r"""[\s'"\\]""", str(path)):  # Inductor splits its compiler's command line at these
-        environment[INDUCTOR_VARIABLE] = str(path / "inductor")
+        environment[INDUCTOR_VARIABLE] = str(path / INDUCTOR_FOLDER)
     return environment
 
 
@@ -63,7 +64,7 @@ class WarmupCache:
         recipes = (path for suffix in RECIPE_SUFFIXES for path in self.directory.rglob(f"*{suffix}"))
         others = (
             Path(folder, name)
-            for compiler in COMPILER_FOLDERS
+            for compiler in (TRITON_FOLDER, INDUCTOR_FOLDER)
             for folder, _, names in os.walk(self.directory / compiler)
             for name in names
             if Path(folder).name != "__pycache__" and not name.endswith(".lock")

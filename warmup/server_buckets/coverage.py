@@ -54,7 +54,7 @@ def cold_decode(buckets: Sequence[Bucket], warm: Sequence[Bucket], limits: Serve
 
 def cold_draft(listed: Sequence[Bucket], warm: Sequence[Bucket], limits: ServerLimits) -> tuple[int, int] | None:
     """As `cold_decode`, among steps whose drafts are full or of a length that the file `listed` is to cover."""
-    own, served = server.own_decodes(listed, limits), server.as_served(BucketSet([], list(listed)), limits).decode
+    own, served = server.own_decodes(listed, limits), server.served_decodes(listed, limits)
     steps: list[tuple[int, int]] = []
     for tokens in {*drafts.covered_factors(limits), 1 + limits.speculative_tokens} - {1}:
         growth = drafts.block_growth(limits, tokens)

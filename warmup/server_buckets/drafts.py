@@ -7,7 +7,7 @@ server adds those products only for full drafts, so the file must hold the other
 from collections.abc import Iterable
 
 from dsa_indexer.warmup.server_buckets import server
-from dsa_indexer.warmup.server_buckets.bucket_set import Bucket, BucketSet
+from dsa_indexer.warmup.server_buckets.bucket_set import Bucket
 from dsa_indexer.warmup.server_buckets.limits import ServerLimits
 
 
@@ -37,7 +37,7 @@ def with_products(buckets: list[Bucket], limits: ServerLimits) -> list[Bucket]:
     for batch, blocks in _widths(buckets).items():
         for factor in covered_factors(limits):
             needed[batch * factor] = max(needed.get(batch * factor, 0), blocks * factor)
-    widths = _widths(server.as_served(BucketSet([], buckets), limits).decode)
+    widths = _widths(server.served_decodes(buckets, limits))
     added = {batch: blocks for batch, blocks in needed.items() if blocks > widths.get(batch, 0)}
     # Warmup reaches only one bucket of a row at or beyond its cap.
     kept = [each for each in buckets if each[0] not in added or each[2] < server.dummy_blocks_cap(limits, each[0])]
@@ -46,7 +46,7 @@ def with_products(buckets: list[Bucket], limits: ServerLimits) -> list[Bucket]:
 
 def served(buckets: list[Bucket], limits: ServerLimits) -> list[Bucket]:
     """What the server warms for a file of these decodes and their products."""
-    return server.as_served(BucketSet([], with_products(buckets, limits)), limits).decode
+    return server.served_decodes(with_products(buckets, limits), limits)
 
 
 def block_growth(limits: ServerLimits, tokens: int) -> int:

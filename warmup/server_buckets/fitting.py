@@ -1,8 +1,9 @@
 """Lays a phase's steps on a grid of candidate buckets, and searches it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dsa_indexer.warmup.server_buckets.bucket_set import Bucket
 from dsa_indexer.warmup.server_buckets.phases import Phase
@@ -53,12 +54,8 @@ def fit(
     rows, columns = _candidates(phase, trace, skeleton)
     grid = _grid(phase, rows, columns)
     starts = _starts(phase, grid, rows, columns, count, skeleton)
-    services = [*typical] if trace is None else [trace, *typical]
+    services, weights = weigh_services(typical, trace, phase.importance)
     demands = np.array([_demand(phase, rows, columns, steps) for steps in services])
-    weights = np.array([phase.importance(steps) for steps in services]) / len(typical)
-    if trace is not None:
-        weights *= TYPICAL_SHARE
-        weights[0] = 1 - TYPICAL_SHARE
 
     # Whichever cost of whichever service is padded more than by the rival weighs more in the next round.
     judged = typical if trace is None else [trace]
@@ -75,6 +72,18 @@ def fit(
         weights[: len(judged)][behind] *= BOOST
         starts = [chosen, *starts[-1:]]
     return min(attempts)[1]
+
+
+def weigh_services(
+    typical: Sequence[np.ndarray], trace: np.ndarray | None, importance: Callable[[np.ndarray], ArrayLike]
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Each service's steps, the trace's first, and its weight."""
+    services = [*typical] if trace is None else [trace, *typical]
+    weights = np.array([importance(steps) for steps in services]) / len(typical)
+    if trace is not None:
+        weights *= TYPICAL_SHARE
+        weights[0] = 1 - TYPICAL_SHARE
+    return services, weights
 
 
 def _candidates(phase: Phase, trace: np.ndarray | None, skeleton: Skeleton | None) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsa_indexer.warmup.server_buckets import drafts, server
-from dsa_indexer.warmup.server_buckets.bucket_set import Bucket, BucketSet
+from dsa_indexer.warmup.server_buckets.bucket_set import Bucket
 from dsa_indexer.warmup.server_buckets.limits import ServerLimits
 
 
@@ -33,7 +33,7 @@ def decode_padding(buckets: Sequence[Bucket], steps: np.ndarray) -> Padding:
 
 def draft_paddings(listed: Sequence[Bucket], steps: np.ndarray, limits: ServerLimits) -> tuple[Padding, Padding]:
     """Of the steps without drafts and with full ones, given a file's buckets. A drafted batch is padded to those."""
-    own, served = server.own_decodes(listed, limits), server.as_served(BucketSet([], list(listed)), limits).decode
+    own, served = server.own_decodes(listed, limits), server.served_decodes(listed, limits)
     batch, blocks, query = steps[:, 0], steps[:, 1], np.ones(len(steps), dtype=np.int64)
 
     def with_tokens(tokens: int) -> Padding:

@@ -41,13 +41,17 @@ def as_served(buckets: BucketSet, limits: ServerLimits) -> BucketSet:
         for batch, query, blocks in buckets.prompt
         if batch * query <= limits.chunk_size and query <= limits.max_model_len and blocks <= limits.max_context_blocks
     }
-    decode = set(own_decodes(buckets.decode, limits))
+    return BucketSet(sorted(prompt), served_decodes(buckets.decode, limits), buckets.notes)
+
+
+def served_decodes(listed: Iterable[Bucket], limits: ServerLimits) -> list[Bucket]:
+    decode = set(own_decodes(listed, limits))
     tokens = 1 + limits.speculative_tokens
     for batch, _, blocks in list(decode):
         decode.add(_decode_bucket(limits, batch * tokens, blocks * tokens))
         if batch * tokens <= blocks:
             decode.add(_decode_bucket(limits, batch * tokens, blocks))
-    return BucketSet(sorted(prompt), sorted(decode), buckets.notes)
+    return sorted(decode)
 
 
 def own_decodes(listed: Iterable[Bucket], limits: ServerLimits) -> list[Bucket]:

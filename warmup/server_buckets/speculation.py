@@ -67,11 +67,7 @@ def fit(
 def _weighed_steps(
     decodes: Decodes, typical: Sequence[np.ndarray], trace: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    services = [*typical] if trace is None else [trace, *typical]
-    shares = np.full(len(services), 1 / len(typical))
-    if trace is not None:
-        shares *= fitting.TYPICAL_SHARE
-        shares[0] = 1 - fitting.TYPICAL_SHARE
+    services, shares = fitting.weigh_services(typical, trace, lambda _: 1)
     # Half by each step's own share of padding, for light loads, and half by the service's total, which is reported.
     blends = [(decodes.weights(each) + 1 / each.sum(axis=0)[:, None]) / 2 for each in services]
     weights = [share * blend for share, blend in zip(shares, blends, strict=True)]
