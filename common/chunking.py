@@ -25,9 +25,9 @@ def chunk_requests(step: HostStep, compress_ratio: int, rows_that_fit: RowsThatF
         if rows == 0:
             continue
         own_keys = seq_len // compress_ratio
-        room_together = rows_that_fit(own_keys) if own_keys > keys else room
+        keys_together, room_together = (own_keys, rows_that_fit(own_keys)) if own_keys > keys else (keys, room)
         if stop + rows - first <= room_together:
-            stop, keys, room = stop + rows, max(keys, own_keys), room_together
+            stop, keys, room = stop + rows, keys_together, room_together
             continue
         if stop > first:
             chunks.append(Chunk(first, stop, keys))

@@ -88,7 +88,7 @@ def checked_step(config: IndexerConfig, query_lens: HostIntegers, seq_lens: Host
         if value > getattr(config, limit):
             raise ValueError(f"{what} must be at most {limit} ({getattr(config, limit)}), got {value}")
     check_queries_fit(queries, lengths)
-    return HostStep(np.cumsum(queries) - queries, queries, lengths)
+    return HostStep(queries.cumsum() - queries, queries, lengths)
 
 
 def check_queries_fit(query_lens: np.ndarray, seq_lens: np.ndarray) -> None:
@@ -104,18 +104,19 @@ def check_queries_fit(query_lens: np.ndarray, seq_lens: np.ndarray) -> None:
 
 def highest_block(table: np.ndarray, used_blocks: np.ndarray) -> int:
     """The largest entry among the first `used_blocks` of each row; a negative one is an error."""
-    requests = np.flatnonzero(used_blocks)
+    (requests,) = used_blocks.nonzero()
     if not requests.size:
         return -1
-    starts = requests * table.shape[1]
-    edges = np.stack((starts, starts + used_blocks[requests]), axis=1).ravel()
+    edges = (requests * table.shape[1]).repeat(2)
+    edges[1::2] += used_blocks[requests]
     # Read as unsigned, a negative entry is the largest of all, so one pass finds both faults.
     entries = table.reshape(-1)[: edges[-1]].view(np.uint32)
     highest = np.maximum.reduceat(entries, edges[:-1])[::2]
-    if highest.max() > checks.INT32_MAX:
-        request = int(requests[highest.argmax()])
+    row = highest.argmax()
+    if highest[row] > checks.INT32_MAX:
+        request = int(requests[row])
         checks.within(f"block_table[{request}]", table[request, : used_blocks[request]], 0, checks.INT32_MAX)
-    return int(highest.max())
+    return int(highest[row])
 
 
 def _expand(config: IndexerConfig, step: HostStep, tokens: int, padded: int) -> np.ndarray:
@@ -125,7 +126,7 @@ def _expand(config: IndexerConfig, step: HostStep, tokens: int, padded: int) -> 
     per_request[1, :-1] = step.seq_lens - step.query_lens - step.first_rows
     per_request[2, :-1] = step.query_lens <= decode_tokens(config)
     per_request[:, -1] = (-1, -padded, 0)  # padding, as one more request
-    rows = np.repeat(per_request, np.append(step.query_lens, padded - tokens), axis=1)
+    rows = per_request.repeat(np.concatenate((step.query_lens, [padded - tokens])), axis=1)
     rows[1] += np.arange(1, padded + 1, dtype=np.int32)
     np.maximum(rows[1], 0, out=rows[1])
     return rows
@@ -197,9 +198,13 @@ def _slots(
         key //= config.compress_ratio
         stored &= (key + 1) * config.compress_ratio == seen_tokens
     column = key // config.page_keys
+    entry = request_ids * table.shape[1] + column
+    if isinstance(table, np.ndarray):
+        slots = (table.take(entry, mode="clip") - column) * config.page_keys + key
+        slots[~stored] = -1
+        return [slots]
     offset = np.where(stored, key - column * config.page_keys, -1)
-    entry, factor = (request_ids * table.shape[1] + column) * stored, stored * np.int32(config.page_keys)
-    return [offset + table.take(entry) * factor] if isinstance(table, np.ndarray) else [offset, entry, factor]
+    return [offset, entry * stored, stored * np.int32(config.page_keys)]
 
 
 def _finish_slots(

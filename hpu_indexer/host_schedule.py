@@ -36,8 +36,8 @@ def schedule_host(buckets: Buckets, step: HostStep, device: torch.device) -> Sch
     config = buckets.footprint.config
     live = (step.query_lens > 0) & (step.seq_lens >= config.compress_ratio)
     decoding = step.query_lens <= buckets.decode_rows
-    runs = _decode_runs(buckets, step, np.flatnonzero(live & decoding))
-    runs += _prefill_runs(buckets, step, np.flatnonzero(live & ~decoding))
+    runs = _decode_runs(buckets, step, (live & decoding).nonzero()[0])
+    runs += _prefill_runs(buckets, step, (live & ~decoding).nonzero()[0])
 
     if not config.pad:
         runs = [trimmed for run in runs for trimmed in _trimmed(run)]
@@ -74,16 +74,18 @@ def _trimmed(run: _Run) -> Iterator[_Run]:
 
 def _prefill_runs(buckets: Buckets, step: HostStep, requests: np.ndarray) -> list[_Run]:
     """Covers each request with the tallest tiles that it fills to three quarters, then with shorter ones."""
+    if not len(requests):
+        return []
     runs = []
     left = step.query_lens[requests]
     stops, seq_lens = step.first_rows[requests] + left, step.seq_lens[requests]
     for shape in buckets.prefill_shapes:
         spare = shape.rows - 1 if shape == buckets.prefill_shapes[-1] else (shape.rows - 1) // 4
         counts = (left + spare) // shape.rows
-        if not counts.any():
+        owner = np.arange(len(requests)).repeat(counts)
+        if not len(owner):
             continue
-        owner = np.repeat(np.arange(len(requests)), counts)
-        ordinal = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+        ordinal = np.arange(len(owner)) - (counts.cumsum() - counts)[owner]
         to_go = left[owner] - ordinal * shape.rows
         lines = np.empty((len(owner), 1, 3), dtype=np.int32)
         lines[:, 0, 0] = stops[owner] - to_go
@@ -98,7 +100,7 @@ def _decode_runs(buckets: Buckets, step: HostStep, requests: np.ndarray) -> list
     """Batches requests of like length, so that the work follows the sum of their lengths."""
     if not len(requests):
         return []
-    requests = requests[np.argsort(-step.seq_lens[requests], kind="stable")]
+    requests = requests[(-step.seq_lens[requests]).argsort(kind="stable")]
     keys = step.seq_lens[requests] // buckets.footprint.config.compress_ratio
     # Spare lines at the end fill the last tile. Below the narrowest span, every length costs the same.
     widest = buckets.decode_shapes[0]
