@@ -107,7 +107,7 @@ STEPS_OF_256 = {
 
 
 def half_a_millisecond_of_work():
-    """Roughly, on the idle CPU of docs/performance.md. A slower or shared host stretches it as it does planning."""
+    """Roughly, on an idle AMD EPYC. A slower or shared host stretches it as it does planning."""
     values = np.arange(256)
     for _ in range(165):
         np.maximum(values + 1, 7).cumsum().max()
