@@ -2,7 +2,6 @@
 
 namespace selection {
 
-constexpr int MOST_BLOCKS = 8;  // in a cluster
 constexpr int BIN_BITS = 11, BINS = 1 << BIN_BITS;
 constexpr int FEW = 64;          // scores that are ranked by comparing each with each
 constexpr int STALE_SCORES = 3;  // that may be read past a row's end

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 
-from dsa_indexer.cuda.hopper.source import LIST, SAMPLE_STRIDE, SELECTION_SHARED_BYTES, SPAN, Grid
+from dsa_indexer.cuda.hopper.source import LIST, MOST_BLOCKS, SAMPLE_STRIDE, SELECTION_SHARED_BYTES, SPAN, Grid
 from dsa_indexer.intmath import ceil_div, round_up
 
-CLUSTER_SIZES = (8, 4, 2)
+CLUSTER_SIZES = (MOST_BLOCKS, 4, 2)
 WIDEST_WINDOW = 1 << 20  # its bitmap fits shared memory
-MOST_THREADS = 1024
-ALWAYS_HELD = 256 // 32 * SPAN  # a row this short fits the smallest block's registers, and needs no sample
+LEAST_THREADS, MOST_THREADS = 256, 1024
+ALWAYS_HELD = LEAST_THREADS // 32 * SPAN  # a row this short fits any block's registers, and needs no sample
 LEAST_PART = 1 << 12  # of a row, for a block of a cluster
 # The widest windows for blocks of 256 and 512 threads. Small blocks hide each other's barriers, and those of 256 can
 # start beside the decoding kernel's; but each block counts the row's whole sample.
-MANY_ROWS_THREADS = ((256, 1 << 15), (512, 1 << 18))
-DECODE_CLUSTER_THREADS = ((256, 1 << 17), (512, 1 << 19))
+MANY_ROWS_THREADS = ((LEAST_THREADS, 1 << 15), (512, 1 << 18))
+DECODE_CLUSTER_THREADS = ((LEAST_THREADS, 1 << 17), (512, 1 << 19))
 # Decodes differ in length. To keep a block's part under this, blocks share multiprocessors, and even take turns.
 LONG_DECODE_PART, MOST_DECODE_TURNS = 1 << 15, 5
 

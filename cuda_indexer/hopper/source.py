@@ -37,6 +37,7 @@ SELECTION_SHARED_BYTES = 41696  # before the bitmap
 LIST = 4096  # scores near the cut-off that a block can hold; also the largest k
 SAMPLE_STRIDE = 16  # the scorers copy one score in this many to a row's sample
 SPAN = 1024  # scores that a warp holds at once
+MOST_BLOCKS = 8  # in a cluster
 
 
 def text(heads: int, files: tuple[str, ...] = FILES) -> str:
@@ -58,6 +59,7 @@ def text(heads: int, files: tuple[str, ...] = FILES) -> str:
         "LIST": LIST,
         "SAMPLE_STRIDE": SAMPLE_STRIDE,
         "SPAN": SPAN,
+        "MOST_BLOCKS": MOST_BLOCKS,
     }
     folder = resources.files("dsa_indexer.cuda.hopper")
     definitions = [f"constexpr auto {name} = {value};" for name, value in constants.items()]
