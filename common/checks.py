@@ -1,6 +1,8 @@
 """Argument checks. Each error names the argument, its value and what is allowed."""
 
+import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -60,7 +62,7 @@ def host_integers(name: str, values: HostIntegers, low: int, high: int) -> np.nd
         tensor(name, values, None, INTEGERS, None)
         values = values.numpy()
     try:
-        array = np.asarray(values)
+        array = _as_array(values)
     except ValueError as error:
         raise ValueError(f"{name} must be a flat list of integers, got a ragged one") from error
     if array.ndim != 1:
@@ -71,8 +73,15 @@ def host_integers(name: str, values: HostIntegers, low: int, high: int) -> np.nd
     return array.astype(np.int64, copy=False)
 
 
+def _as_array(values: Sequence[int] | np.ndarray) -> np.ndarray:
+    if isinstance(values, list) and values and type(values[0]) is int:
+        with suppress(struct.error, TypeError):  # NumPy takes three times as long, but tells what else the list holds
+            return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+    return np.asarray(values)
+
+
 def within(name: str, values: np.ndarray, low: int, high: int) -> None:
-    if values.size and (values.min() < low or values.max() > high):
+    if values.size and (values.item(values.argmin()) < low or values.item(values.argmax()) > high):
         index = int(np.flatnonzero((values < low) | (values > high))[0])
         raise ValueError(f"{name}[{index}] must be between {low} and {high}, got {values.flat[index]}")
 

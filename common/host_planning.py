@@ -7,7 +7,7 @@ from dsa_indexer import checks
 from dsa_indexer.backend import Backend
 from dsa_indexer.checks import HostIntegers
 from dsa_indexer.config import MAX_STEP_TOKENS, IndexerConfig, decode_tokens
-from dsa_indexer.intmath import ceil_div
+from dsa_indexer.intmath import ceil_div, largest
 from dsa_indexer.plan import HighestUsed, HostStep, Plan, Rows
 from dsa_indexer.rows import competing_tokens, keeps_seen_tokens, own_copy
 
@@ -23,20 +23,20 @@ def plan_from_host(
 ) -> Plan:
     config, shard = backend.config, backend.key_shard
     step = checked_step(config, query_lens, seq_lens)
-    tokens = int(step.query_lens.sum())
+    tokens, seq_lens = step.tokens, step.scheduled_seq_lens
     if num_tokens is None:
         padded = backend.padded_tokens(tokens)
     else:
         padded = checks.integer("num_tokens", num_tokens, tokens, MAX_STEP_TOKENS)
-    longest = int(step.seq_lens.max(initial=0, where=step.query_lens > 0))
+    longest = largest(seq_lens)
     blocks = ceil_div(shard.most(longest), config.block_size)
-    table, highest_block = _own_table(backend, step, block_table, blocks)
+    table, highest_block = _own_table(backend, seq_lens, block_table, blocks)
     mapping = _checked_mapping(backend, slot_mapping, tokens)
     host_mapping = mapping if isinstance(mapping, np.ndarray) else None
 
     # All that the host can work out goes up in one copy: a launch costs as much as a pass over every token.
     request_ids, seen_tokens, decoding = _expand(config, step, tokens, padded)
-    visible = shard.count(competing_tokens(config, seen_tokens)) // config.compress_ratio
+    visible = _floor_div(shard.count(competing_tokens(config, seen_tokens)), config.compress_ratio)
     slots = _slots(config, table, request_ids, shard.count_if_newest(seen_tokens), host_mapping)
     on_host = [table] if isinstance(table, np.ndarray) else []
     seen = [seen_tokens] if keeps_seen_tokens(config, shard) else []
@@ -50,7 +50,7 @@ def plan_from_host(
         owner=owner,
         kind="host",
         min_tokens=tokens,
-        max_query_len=int(step.query_lens.max(initial=0)),
+        max_query_len=largest(step.query_lens),
         max_keys=longest // config.compress_ratio,
         rows=rows,
         block_table=own_table,
@@ -67,7 +67,10 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 def upload_all(arrays: list[np.ndarray], device: torch.device) -> list[torch.Tensor]:
     """int32 arrays. On Gaudi each is its own tensor, since a view's offset would become part of a graph."""
-    if device.type != "cuda":
+    kind = device.type
+    if kind == "cpu":
+        return list(map(torch.from_numpy, arrays))
+    if kind != "cuda":
         return [torch.from_numpy(array).to(device, non_blocking=True) for array in arrays]
     sizes = [array.size for array in arrays]
     staged = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=True)  # a pageable copy may wait for the stream
@@ -80,21 +83,22 @@ def checked_step(config: IndexerConfig, query_lens: HostIntegers, seq_lens: Host
     queries = checks.host_integers("query_lens", query_lens, 0, checks.INT32_MAX)
     lengths = checks.host_integers("seq_lens", seq_lens, 0, checks.INT32_MAX)
     checks.same_length("seq_lens", len(lengths), "query_lens", len(queries))
+    step = HostStep(np.add.accumulate(queries) - queries, queries, lengths)
     for what, value, limit in (
         ("len(query_lens)", len(queries), "max_num_seqs"),
-        ("sum(query_lens)", queries.sum(), "max_num_batched_tokens"),
-        ("max(seq_lens)", lengths.max(initial=0), "max_model_len"),
+        ("sum(query_lens)", step.tokens, "max_num_batched_tokens"),
+        ("max(seq_lens)", largest(lengths), "max_model_len"),
     ):
         if value > getattr(config, limit):
             raise ValueError(f"{what} must be at most {limit} ({getattr(config, limit)}), got {value}")
     check_queries_fit(queries, lengths)
-    return HostStep(queries.cumsum() - queries, queries, lengths)
+    return step
 
 
 def check_queries_fit(query_lens: np.ndarray, seq_lens: np.ndarray) -> None:
     """A request of length 0 may still have tokens: that is how servers pad a captured batch."""
-    short = (seq_lens < query_lens) & (seq_lens > 0)
-    if short.any():
+    short = seq_lens < query_lens
+    if np.count_nonzero(short) and (short := short & (seq_lens > 0)).any():
         request = int(short.argmax())
         raise ValueError(
             f"seq_lens[{request}] includes this step's tokens, so it must be 0 or at least "
@@ -125,18 +129,28 @@ def _expand(config: IndexerConfig, step: HostStep, tokens: int, padded: int) -> 
     per_request[0, :-1] = np.arange(len(step.query_lens))
     per_request[1, :-1] = step.seq_lens - step.query_lens - step.first_rows
     per_request[2, :-1] = step.query_lens <= decode_tokens(config)
-    per_request[:, -1] = (-1, -padded, 0)  # padding, as one more request
-    rows = per_request.repeat(np.concatenate((step.query_lens, [padded - tokens])), axis=1)
-    rows[1] += np.arange(1, padded + 1, dtype=np.int32)
-    np.maximum(rows[1], 0, out=rows[1])
+    per_request[:, -1] = (-1, 0, 0)  # padding, as one more request
+    counts = np.empty(per_request.shape[1], dtype=np.intp)
+    counts[:-1], counts[-1] = step.query_lens, padded - tokens
+    rows = per_request.repeat(counts, axis=1)
+    seen_tokens = rows[1, :tokens]
+    seen_tokens += np.arange(1, tokens + 1, dtype=np.int32)
+    if np.count_nonzero(step.seq_lens) < len(step.seq_lens):
+        np.maximum(seen_tokens, 0, out=seen_tokens)
     return rows
 
 
+def _floor_div(values: np.ndarray, divisor: int) -> np.ndarray:
+    if divisor & (divisor - 1):
+        return values // divisor
+    return values >> (divisor.bit_length() - 1) if divisor > 1 else values
+
+
 def _own_table(
-    backend: Backend, step: HostStep, block_table: torch.Tensor, blocks: int
+    backend: Backend, seq_lens: np.ndarray, block_table: torch.Tensor, blocks: int
 ) -> tuple[np.ndarray | torch.Tensor, int]:
     """A copy where the table is, and its highest block if that is the host."""
-    requests = len(step.seq_lens)
+    requests = len(seq_lens)
     on_host = isinstance(block_table, torch.Tensor) and block_table.is_cpu
     device = None if on_host else backend.device
     checks.tensor("block_table", block_table, ("requests", "blocks"), (torch.int32,), device)
@@ -152,13 +166,14 @@ def _own_table(
         table = block_table.new_zeros(shape)
         table[:requests, :blocks].copy_(used)
         return table, -1
+    entries, block_size = block_table.numpy()[:requests, :blocks].copy(), backend.config.block_size
+    highest = highest_block(entries, _floor_div(backend.key_shard.count(seq_lens) + (block_size - 1), block_size))
+    if shape == entries.shape:
+        return entries, highest
     # Spare entries stay uninitialised: like those past a request's last block, they may hold anything.
     host_table = np.empty(shape, dtype=np.int32)
-    host_table[:requests, :blocks] = block_table.numpy()[:requests, :blocks]
-    used_blocks = np.where(
-        step.query_lens > 0, -(-backend.key_shard.count(step.seq_lens) // backend.config.block_size), 0
-    )
-    return host_table, highest_block(host_table, used_blocks)
+    host_table[:requests, :blocks] = entries
+    return host_table, highest
 
 
 def _checked_mapping(
@@ -185,7 +200,8 @@ def _slots(
     seen_tokens: np.ndarray,
     mapping: np.ndarray | None,
 ) -> list[np.ndarray]:
-    """`rows.key_slots` on the host. For a table on the device: offsets, table entries and what to multiply those by."""
+    """`rows.key_slots` on the host. For a table on the device: offsets, table entries and, unless every token is
+    stored, what to multiply those by."""
     stored = seen_tokens > 0
     if mapping is not None:
         given = np.full(len(stored), -1, dtype=np.int32)
@@ -195,15 +211,18 @@ def _slots(
         stored &= given >= 0
     key = seen_tokens - 1
     if config.compress_ratio > 1:
-        key //= config.compress_ratio
+        key = _floor_div(key, config.compress_ratio)
         stored &= (key + 1) * config.compress_ratio == seen_tokens
-    column = key // config.page_keys
+    column = _floor_div(key, config.page_keys)
     entry = request_ids * table.shape[1] + column
     if isinstance(table, np.ndarray):
         slots = (table.take(entry, mode="clip") - column) * config.page_keys + key
         slots[~stored] = -1
         return [slots]
-    offset = np.where(stored, key - column * config.page_keys, -1)
+    offset = key - column * config.page_keys
+    if np.count_nonzero(stored) == len(stored):
+        return [offset, entry]
+    offset[~stored] = -1
     return [offset, entry * stored, stored * np.int32(config.page_keys)]
 
 
@@ -213,7 +232,8 @@ def _finish_slots(
     """Brings in what the host could not see: a table, or a mapping, on the device."""
     slots = parts[0]
     if len(parts) > 1:
-        slots = table.view(-1).index_select(0, parts[1]).mul_(parts[2]).add_(slots)
+        blocks = table.view(-1).index_select(0, parts[1])
+        slots = blocks.mul_(parts[2]).add_(slots) if len(parts) > 2 else slots.add_(blocks, alpha=config.page_keys)
     if isinstance(mapping, torch.Tensor):
         given = torch.nn.functional.pad(mapping.int(), (0, len(slots) - len(mapping)), value=-1)
         slots = torch.where((given >= 0) & (slots >= 0), given if config.compress_ratio == 1 else slots, -1)

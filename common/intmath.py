@@ -1,4 +1,6 @@
-"""Rounding of sizes."""
+"""Arithmetic on sizes."""
+
+import numpy as np
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -6,9 +8,14 @@ def ceil_div(value: int, divisor: int) -> int:
 
 
 def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
+    return -(-value // multiple) * multiple
 
 
 def pow2_ceil(value: int) -> int:
     """The smallest power of two that is at least `value`."""
     return 1 << max(value - 1, 0).bit_length()
+
+
+def largest(sizes: np.ndarray) -> int:
+    """0 if there are none. On an array of one entry a request, `max` takes three times as long."""
+    return sizes.item(sizes.argmax()) if sizes.size else 0

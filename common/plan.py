@@ -23,6 +23,16 @@ class HostStep(NamedTuple):
     query_lens: np.ndarray
     seq_lens: np.ndarray
 
+    @property
+    def tokens(self) -> int:
+        return self.first_rows.item(-1) + self.query_lens.item(-1) if self.query_lens.size else 0
+
+    @property
+    def scheduled_seq_lens(self) -> np.ndarray:
+        """0 for a request without tokens."""
+        whole = np.count_nonzero(self.query_lens) == self.query_lens.size
+        return self.seq_lens if whole else self.seq_lens * (self.query_lens > 0)
+
 
 class DeviceStep(NamedTuple):
     """A step known by its static bounds."""

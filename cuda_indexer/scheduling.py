@@ -8,7 +8,7 @@ import numpy as np
 
 from dsa_indexer.chunking import Chunk, chunk_evenly, chunk_requests
 from dsa_indexer.config import IndexerConfig, budget_bytes, budget_error, decode_tokens, max_keys
-from dsa_indexer.intmath import ceil_div, round_up
+from dsa_indexer.intmath import ceil_div, largest, round_up
 from dsa_indexer.plan import HostStep
 
 WINDOW_ALIGNMENT = 1024  # whole blocks of the scoring kernel
@@ -78,28 +78,27 @@ class Scheduler:
         )
 
     def for_lengths(self, step: HostStep) -> tuple[Launch, ...]:
-        rows = int(step.query_lens.sum())
+        rows = step.tokens
         if not rows:
             return ()
         ratio = self._config.compress_ratio
-        longest = int(step.seq_lens.max(where=step.query_lens > 0, initial=0)) // ratio
-        window = self._window(longest, rows)
-        if rows <= self._room(longest, window):
-            chunks = [Chunk(0, rows, longest)]
-        else:
-            chunks = chunk_requests(step, ratio, lambda keys: self._room(min(_coarse(keys), longest), window))
-        decoding = step.query_lens <= decode_tokens(self._config)
-        decodes, prefills = (_RowRuns(step, kind) for kind in (decoding, ~decoding))
-        return tuple(
-            Launch(*chunk, min(window, chunk.keys), *decodes.within(chunk), *prefills.within(chunk)) for chunk in chunks
-        )
+        longest = largest(step.scheduled_seq_lens) // ratio
+        window, least_room = self._window(longest, rows)
+
+        def room(keys: int) -> int:
+            keys = _coarse(keys)
+            return least_room if keys >= longest else self._room(keys, min(window, keys))
+
+        chunks = [Chunk(0, rows, longest)] if rows <= least_room else chunk_requests(step, ratio, room)
+        kinds = _rows_by_kind(step, decode_tokens(self._config), chunks)
+        return tuple(Launch(*chunk, min(window, chunk.keys), *own) for chunk, own in zip(chunks, kinds, strict=True))
 
     def for_bounds(self, rows: int, keys: int, max_query_len: int) -> tuple[Launch, ...]:
-        window = self._window(keys, rows)
+        window, room = self._window(keys, rows)
         prefills = max_query_len > decode_tokens(self._config)
         return tuple(
             Launch(first, stop, keys, window, 0, stop - first, 0, stop - first if prefills else 0)
-            for first, stop, _ in chunk_evenly(0, rows, keys, self._rows_that_fit(keys, window))
+            for first, stop, _ in chunk_evenly(0, rows, keys, room)
         )
 
     def widest_window(self, longest: int) -> int:
@@ -108,36 +107,39 @@ class Scheduler:
         return bisect.bisect_right(widths, self.capacity, key=lambda keys: sum(self.row_bytes(keys, keys)))
 
     def _rows_that_fit(self, keys: int, window: int) -> int:
-        return self.capacity // sum(self.row_bytes(keys, min(window, keys)))
+        return self.capacity // sum(self.row_bytes(keys, window))
 
-    def _window(self, keys: int, rows: int) -> int:
-        """Halves until enough rows fit, but not past where the scores stop being most of a row's bytes."""
+    def _window(self, keys: int, rows: int) -> tuple[int, int]:
+        """With the rows that then fit. It halves until enough do, but not past where the scores stop being most of a
+        row's bytes."""
         window = self._selector.widest_window(keys)
-        while window > WINDOW_ALIGNMENT and self._rows_that_fit(keys, window) < min(rows, WANTED_ROWS):
+        while True:
             sizes = self.row_bytes(keys, window)
-            if 4 * sizes.scores < 3 * sum(sizes) and sum(sizes) <= self.capacity:
-                break
+            room = self.capacity // sum(sizes)
+            gains_little = room > 0 and 4 * sizes.scores < 3 * sum(sizes)
+            if window <= WINDOW_ALIGNMENT or room >= min(rows, WANTED_ROWS) or gains_little:
+                return window, room
             window = round_up(ceil_div(window, 2), WINDOW_ALIGNMENT)
-        return window
 
 
 def _coarse(keys: int) -> int:
     """Rounded up by at most an eighth, a batch's lengths come down to a few whose room is remembered."""
-    return round_up(keys, 1 << max(keys.bit_length() - 4, 0))
+    shift = max(keys.bit_length() - 4, 0)
+    return -(-keys >> shift) << shift
 
 
-class _RowRuns:
-    """The rows of some of a step's requests."""
+def _rows_by_kind(step: HostStep, most_decoded: int, chunks: list[Chunk]) -> list[tuple[int, ...]]:
+    """For each chunk, the least range of its rows that holds its decodes, and then its prefills."""
+    prefilling = step.query_lens > most_decoded
+    prefills = np.count_nonzero(prefilling)
+    if not prefills:
+        return [(0, stop - first, 0, 0) for first, stop, _ in chunks]
+    if prefills == np.count_nonzero(step.query_lens):
+        return [(0, 0, 0, stop - first) for first, stop, _ in chunks]
+    # A byte for each row, since bytes are searched faster than any array.
+    kinds = prefilling.repeat(step.query_lens).tobytes()
+    return [(*_extent(kinds[first:stop], 0), *_extent(kinds[first:stop], 1)) for first, stop, _ in chunks]
 
-    def __init__(self, step: HostStep, chosen: np.ndarray) -> None:
-        chosen = chosen & (step.query_lens > 0)
-        self._firsts = step.first_rows[chosen].tolist()
-        self._stops = (step.first_rows + step.query_lens)[chosen].tolist()
 
-    def within(self, chunk: Chunk) -> tuple[int, int]:
-        """The least range of the chunk's rows that holds them all."""
-        first = bisect.bisect_right(self._stops, chunk.first_row)
-        last = bisect.bisect_left(self._firsts, chunk.stop_row) - 1
-        if first > last:
-            return 0, 0
-        return max(self._firsts[first] - chunk.first_row, 0), min(self._stops[last], chunk.stop_row) - chunk.first_row
+def _extent(kinds: bytes, kind: int) -> tuple[int, int]:
+    return max(kinds.find(kind), 0), kinds.rfind(kind) + 1

@@ -1,6 +1,5 @@
 """Tiles for a step whose lengths the host knows."""
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 from dsa_indexer.host_planning import upload
 from dsa_indexer.hpu.buckets import Buckets, Tile
 from dsa_indexer.hpu.footprint import TileShape
+from dsa_indexer.intmath import largest
 from dsa_indexer.plan import HostStep, Schedule
 
 LEAST_DECODE_FILL = 0.7
@@ -34,10 +34,10 @@ class _Run(NamedTuple):
 
 def schedule_host(buckets: Buckets, step: HostStep, device: torch.device) -> Schedule:
     config = buckets.footprint.config
-    live = (step.query_lens > 0) & (step.seq_lens >= config.compress_ratio)
-    decoding = step.query_lens <= buckets.decode_rows
-    runs = _decode_runs(buckets, step, (live & decoding).nonzero()[0])
-    runs += _prefill_runs(buckets, step, (live & ~decoding).nonzero()[0])
+    live = step.scheduled_seq_lens >= config.compress_ratio
+    prefilling = live & (step.query_lens > buckets.decode_rows)
+    runs = _decode_runs(buckets, step, (live ^ prefilling).nonzero()[0])
+    runs += _prefill_runs(buckets, step, prefilling.nonzero()[0])
 
     if not config.pad:
         runs = [trimmed for run in runs for trimmed in _trimmed(run)]
@@ -47,8 +47,8 @@ def schedule_host(buckets: Buckets, step: HostStep, device: torch.device) -> Sch
     scored_lines, unscored_lines = [], []
     for shape, lines, keys in runs:
         tiles = buckets.tiles if config.pad else buckets.unpadded_tiles
-        short = keys <= config.topk
-        if short.any():
+        if keys.item(keys.argmin()) <= config.topk:
+            short = keys <= config.topk
             unscored += tiles(shape, keys[short])
             unscored_lines.append(lines[short].reshape(-1, 3))
             lines, keys = lines[~short], keys[~short]
@@ -81,18 +81,17 @@ def _prefill_runs(buckets: Buckets, step: HostStep, requests: np.ndarray) -> lis
     stops, seq_lens = step.first_rows[requests] + left, step.seq_lens[requests]
     for shape in buckets.prefill_shapes:
         spare = shape.rows - 1 if shape == buckets.prefill_shapes[-1] else (shape.rows - 1) // 4
-        counts = (left + spare) // shape.rows
-        owner = np.arange(len(requests)).repeat(counts)
-        if not len(owner):
+        if largest(left) + spare < shape.rows:
             continue
-        ordinal = np.arange(len(owner)) - (counts.cumsum() - counts)[owner]
-        to_go = left[owner] - ordinal * shape.rows
-        lines = np.empty((len(owner), 1, 3), dtype=np.int32)
-        lines[:, 0, 0] = stops[owner] - to_go
-        lines[:, 0, 1] = rows = np.minimum(to_go, shape.rows)
-        lines[:, 0, 2] = requests[owner]
-        runs.append(_Run(shape, lines, (seq_lens[owner] - to_go + rows) // buckets.footprint.config.compress_ratio))
-        left = np.maximum(left - counts * shape.rows, 0)
+        counts = (left + spare) // shape.rows
+        covered = counts * shape.rows
+        reach = np.add.accumulate(covered)
+        ends, stop, seq_len, request = np.array((left + reach - covered, stops, seq_lens, requests)).repeat(counts, 1)
+        to_go = ends - np.arange(0, reach.item(-1), shape.rows)
+        rows = np.minimum(to_go, shape.rows)
+        lines = np.array((stop - to_go, rows, request), dtype=np.int32).T[:, None]
+        runs.append(_Run(shape, lines, (seq_len - to_go + rows) // buckets.footprint.config.compress_ratio))
+        left = np.maximum(left - covered, 0)
     return runs
 
 
@@ -106,15 +105,17 @@ def _decode_runs(buckets: Buckets, step: HostStep, requests: np.ndarray) -> list
     widest = buckets.decode_shapes[0]
     lines = np.zeros((len(requests) + widest.requests, 3), dtype=np.int32)
     lines[: len(requests)].T[:] = step.first_rows[requests], step.query_lens[requests], requests
-    costs = np.maximum(keys, buckets.spans[widest][0]).tolist()
-    totals = list(itertools.accumulate(costs + [0] * widest.requests, initial=0))
+    costs = np.maximum(keys, buckets.spans[widest][0])
+    totals = np.add.accumulate(costs)
 
     runs: list[tuple[TileShape, int]] = []  # each shape, and where its run starts
     first = 0
     while first < len(costs):
+        cost = costs.item(first)
+        before = totals.item(first) - cost
         for shape, most_keys in buckets.decode_limits:  # the last holds one request, which always fills it
-            least = LEAST_DECODE_FILL * shape.requests * costs[first]
-            if costs[first] <= most_keys and totals[first + shape.requests] - totals[first] >= least:
+            filled = totals.item(min(first + shape.requests, len(costs)) - 1) - before
+            if cost <= most_keys and filled >= LEAST_DECODE_FILL * shape.requests * cost:
                 break
         if not runs or runs[-1][0] != shape:
             runs.append((shape, first))
