@@ -122,7 +122,7 @@ class LayerArguments:
             scale_format = self._backend.config.scale_format
             raise ValueError(f"cache must have {wanted} for scale_format={scale_format!r}, got one with {got}")
         self._backend.adopt(cache)
-        block, slot = self._highest(plan)
+        block, slot = self._highest(plan) if self._validate else plan.highest
         if block >= cache.num_blocks:
             raise ValueError(f"block_table must name blocks below the cache's {cache.num_blocks}, got {block}")
         if slot >= blocks * page_keys:

@@ -48,7 +48,7 @@ class CudaBackend(Backend):
         if torch.compiler.is_compiling():
             ops.store(self._operator_name, k, plan.slots, list(cache.tensors))
         else:
-            self._pipeline.store(k, plan.slots, cache.keys, cache.scales)
+            self._pipeline.store(k, plan.rows.slots, cache.keys, cache.scales)
 
     def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
         self._rank(True, plan, q, weights, cache, out)
@@ -66,10 +66,11 @@ class CudaBackend(Backend):
     def _rank(
         self, select: bool, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor
     ) -> None:
-        inputs = q, weights, plan.request_ids, plan.visible, plan.rows.decoding, plan.block_table
+        request_ids, visible, _, decoding = plan.rows
+        step = Operands(q, weights, request_ids, visible, decoding, plan.block_table, cache.keys, cache.scales)
         if torch.compiler.is_compiling():
             launches = [number for launch in plan.schedule.launches for number in launch]
-            ops.rank(self._operator_name, select, launches, list(inputs), list(cache.tensors), out)
+            ops.rank(self._operator_name, select, launches, list(step[:-2]), list(cache.tensors), out)
         else:
             run = self._pipeline.select if select else self._pipeline.scores
-            run(plan.schedule.launches, Operands(*inputs, cache.keys, cache.scales), out)
+            run(plan.schedule.launches, step, out)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,28 +49,38 @@ class Launcher:
         self._index = device.index
         module = _module(heads, device.index)
         self._context, self._functions = module.context, module.functions
-        self._config = functools.lru_cache(maxsize=4096)(_launch_config)
+        self._prepared = functools.lru_cache(maxsize=4096)(self._prepare)
         self._occupancy = functools.cache(self._ask_occupancy)
         self._arguments = ctypes.create_string_buffer(ARGUMENT_BYTES)
         self._argument_list = ctypes.c_void_p(ctypes.addressof(self._arguments))
-        self._stream = 0
+        self._argument_list_address = ctypes.addressof(self._argument_list)
+        self._stream, self._pushed = 0, False
 
     def __enter__(self) -> None:
         self._stream = torch._C._cuda_getCurrentRawStream(self._index)
-        _result(*driver.cuCtxPushCurrent(self._context))
+        self._pushed = driver.cuCtxGetCurrent()[1] != self._context
+        if self._pushed:
+            _result(*driver.cuCtxPushCurrent(self._context))
 
     def __exit__(self, *_: object) -> None:
-        driver.cuCtxPopCurrent()
+        if self._pushed:
+            driver.cuCtxPopCurrent()
 
-    def launch(self, kernel: str, grid: Grid, *arguments: int) -> None:
-        KERNELS[kernel].pack_into(self._arguments, 0, *arguments)
-        config = self._config(grid)
-        config.hStream = self._stream
-        _result(*driver.cuLaunchKernelEx(config, self._functions[kernel], ctypes.addressof(self._argument_list), 0))
+    def launch(self, kernel: str, grid: Grid, arguments: tuple[int, ...]) -> None:
+        pack, config, function = self._prepared(kernel, grid, self._stream)
+        self._arguments.raw = pack(*arguments)
+        (status,) = driver.cuLaunchKernelEx(config, function, self._argument_list_address, 0)
+        if status:
+            _result(status)
 
     def clusters_at_once(self, grid: Grid) -> int:
         """Of the selection kernel."""
         return self._occupancy(*grid[1:])
+
+    def _prepare(self, kernel: str, grid: Grid, stream: int) -> tuple[Callable[..., bytes], Any, Any]:
+        config = _launch_config(grid)
+        config.hStream = stream
+        return KERNELS[kernel].pack, config, self._functions[kernel]
 
     def _ask_occupancy(self, blocks: int, threads: int, shared_bytes: int) -> int:
         config = _launch_config((1, blocks, threads, shared_bytes), early=False)

@@ -15,7 +15,6 @@ from dsa_indexer.cuda.jit import note_compiled
 from dsa_indexer.cuda.pipeline import Operands, Pipeline
 from dsa_indexer.cuda.scheduling import Launch, Scheduler
 from dsa_indexer.cuda.target import Target
-from dsa_indexer.intmath import ceil_div
 
 if TYPE_CHECKING:
     from dsa_indexer.cuda.hopper.driver import Launcher
@@ -57,14 +56,11 @@ class HopperPipeline(Pipeline):
         launcher, rows = self._launcher, k.shape[0]
         if not rows:
             return
+        addresses = k.data_ptr(), key_slots.data_ptr(), keys.data_ptr(), scales.data_ptr()
+        strides = k.stride() + (keys.stride()[0], scales.stride()[0])
+        sizes = rows, scales.numel(), self._page_keys, FORMATS[k.dtype], self._power_of_two
         with launcher:
-            launcher.launch(
-                "store_keys",
-                (ceil_div(rows, VECTORS_PER_BLOCK), 1, source.QUANTIZING_THREADS, 0),
-                *(k.data_ptr(), key_slots.data_ptr(), keys.data_ptr(), scales.data_ptr()),
-                *(*k.stride(), keys.stride(0), scales.stride(0)),
-                *(rows, keys.shape[0] * self._page_keys, self._page_keys, FORMATS[k.dtype], self._power_of_two),
-            )
+            launcher.launch("store_keys", _quantizing_grid(rows), addresses + strides + sizes)
 
     def select(self, launches: Iterable[Launch], step: Operands, out: torch.Tensor) -> None:
         launcher, scratch, topk = self._launcher, self._scratch.take().data_ptr(), self.config.topk
@@ -79,17 +75,14 @@ class HopperPipeline(Pipeline):
                 grid, bitmap_words = self._selection_grid(
                     rows, window + carried // 2 if scored else 0, launch.only_decodes
                 )
+                own_out = out.data_ptr() + 4 * first_row * out_strides[0]
+                places = scores, step.visible.data_ptr() + 4 * first_row, own_out, stride
                 for first_key in range(0, keys, window) if scored else (0,):
                     stop_key = min(first_key + window, keys)
                     if scored:  # directly before selection, which then reads `visible` without waiting
-                        self._score(step, launch, *queries, first_key, stop_key, topk, scores, stride, sample_start)
-                    launcher.launch(
-                        "select_best",
-                        grid,
-                        *(scores, step.visible.data_ptr() + 4 * first_row),
-                        *(out.data_ptr() + 4 * first_row * out_strides[0], stride, *out_strides),
-                        *(first_key, stop_key, topk, carried // 2, bitmap_words, sample_start),
-                    )
+                        self._score(step, launch, queries, first_key, stop_key, topk, scores, stride, sample_start)
+                    sizes = first_key, stop_key, topk, carried // 2, bitmap_words, sample_start
+                    launcher.launch("select_best", grid, places + out_strides + sizes)
         if stop_row < out.shape[0]:
             with torch.inference_mode():  # `out` may have been made there
                 out[stop_row:].fill_(-1)
@@ -101,7 +94,7 @@ class HopperPipeline(Pipeline):
                 first_row, stop_row, keys = launch[:3]
                 if keys:
                     queries = self._queries(step, first_row, stop_row - first_row, scratch)
-                    self._score(step, launch, *queries, 0, keys, 0, out[first_row].data_ptr(), out.stride(0), 0)
+                    self._score(step, launch, queries, 0, keys, 0, out[first_row].data_ptr(), out.stride(0), 0)
 
     @functools.cached_property
     def _launcher(self) -> "Launcher":
@@ -124,27 +117,25 @@ class HopperPipeline(Pipeline):
     def _queries(self, step: Operands, first_row: int, rows: int, space: int) -> tuple[int, int]:
         """Where the rows' contiguous FP8 queries and FP32 weights are: in `space`, unless they came that way."""
         q, weights = step.q, step.weights
-        q_strides, weight_strides = q.stride(), weights.stride()
-        q_address = q.data_ptr() + first_row * q_strides[0] * q.element_size()
-        weight_address = weights.data_ptr() + first_row * weight_strides[0] * weights.element_size()
-        ready = q.dtype == FP8 and weights.dtype == torch.float32 and q_address % 16 == 0
-        if ready and q.is_contiguous() and weights.is_contiguous():
-            return q_address, weight_address
-        prepared = space, space + rows * self._q_bytes
-        self._launcher.launch(
-            "quantize_queries",
-            (ceil_div(rows * self.config.num_heads, VECTORS_PER_BLOCK), 1, source.QUANTIZING_THREADS, 0),
-            *(q_address, weight_address, *prepared, *q_strides, *weight_strides),
-            *(rows, FORMATS[q.dtype], FORMATS[weights.dtype], self._power_of_two),
+        q_strides, weight_strides, q_dtype, weight_dtype = q.stride(), weights.stride(), q.dtype, weights.dtype
+        given = (
+            q.data_ptr() + first_row * q_strides[0] * q_dtype.itemsize,
+            weights.data_ptr() + first_row * weight_strides[0] * weight_dtype.itemsize,
         )
+        ready = q_dtype is FP8 and weight_dtype is torch.float32 and given[0] % 16 == 0
+        if ready and q.is_contiguous() and weights.is_contiguous():
+            return given
+        prepared = space, space + rows * self._q_bytes
+        sizes = rows, FORMATS[q_dtype], FORMATS[weight_dtype], self._power_of_two
+        grid = _quantizing_grid(rows * self.config.num_heads)
+        self._launcher.launch("quantize_queries", grid, given + prepared + q_strides + weight_strides + sizes)
         return prepared
 
     def _score(
         self,
         step: Operands,
         launch: Launch,
-        q: int,
-        weights: int,
+        queries: tuple[int, int],
         first_key: int,
         stop_key: int,
         unscored: int,
@@ -154,18 +145,23 @@ class HopperPipeline(Pipeline):
     ) -> None:
         table, keys, scales = step.block_table, step.keys, step.scales
         assert scales is not None
-        addresses, strides = (keys.data_ptr(), scales.data_ptr()), (keys.stride(0), scales.stride(0))
-        aligned = (addresses[0] | addresses[1] | strides[0] | 4 * strides[1]) % 16 == 0
-        kernel, grid, most_rows = self._decode_scorer if launch.only_decodes and aligned else self._any_scorer
-        rows = launch.stop_row - launch.first_row
+        key_address, scale_address = keys.data_ptr(), scales.data_ptr()
+        key_stride, scale_stride = keys.stride()[0], scales.stride()[0]
+        streams = launch.only_decodes and (key_address | scale_address | key_stride | 4 * scale_stride) % 16 == 0
+        kernel, grid, most_rows = self._decode_scorer if streams else self._any_scorer
+        (q, weights), (requests, width), first_row = queries, table.shape, launch.first_row
+        rows = launch.stop_row - first_row
         for row in range(0, rows, most_rows):
-            offset = 4 * (launch.first_row + row)
-            self._launcher.launch(
-                kernel,
-                grid,
-                *(q + row * self._q_bytes, weights + row * self._weight_bytes),
-                *(step.request_ids.data_ptr() + offset, step.visible.data_ptr() + offset),
-                *(table.data_ptr(), *addresses, out + 4 * row * out_stride),
-                *(table.numel(), table.shape[1], *strides, out_stride, keys.shape[0], self._page_keys),
-                *(min(rows - row, most_rows), first_key, stop_key, unscored, sample_start),
-            )
+            offset = 4 * (first_row + row)
+            arguments = (
+                q + row * self._q_bytes, weights + row * self._weight_bytes,
+                step.request_ids.data_ptr() + offset, step.visible.data_ptr() + offset,
+                table.data_ptr(), key_address, scale_address, out + 4 * row * out_stride,
+                requests * width, width, key_stride, scale_stride, out_stride, keys.shape[0], self._page_keys,
+                min(rows - row, most_rows), first_key, stop_key, unscored, sample_start,
+            )  # fmt: skip
+            self._launcher.launch(kernel, grid, arguments)
+
+
+def _quantizing_grid(vectors: int) -> source.Grid:
+    return -(-vectors // VECTORS_PER_BLOCK), 1, source.QUANTIZING_THREADS, 0

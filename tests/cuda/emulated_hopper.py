@@ -36,7 +36,7 @@ class Launcher(nullcontext):
         super().__init__()
         self.library = library(heads)
 
-    def launch(self, kernel, grid, *arguments):
+    def launch(self, kernel, grid, arguments):
         assert min(grid[:3]) > 0
         assert grid[3] <= source.MOST_SHARED_BYTES
         packed = source.KERNELS[kernel].pack(*arguments).ljust(256)

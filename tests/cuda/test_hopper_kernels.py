@@ -110,7 +110,7 @@ def select_directly(device, scores, lengths, topk, window, blocks, threads):
         with launcher:
             addresses = space[:, 2 * depth :].data_ptr(), visible.data_ptr(), out.data_ptr()
             sizes = first, first + len(part), topk, depth, bitmap_words, sample_start
-            launcher.launch("select_best", grid, *addresses, space.stride(0), *out.stride(), *sizes)
+            launcher.launch("select_best", grid, (*addresses, space.stride(0), *out.stride(), *sizes))
     return out.cpu()
 
 
