@@ -57,7 +57,7 @@ class HopperPipeline(Pipeline):
         if not rows:
             return
         addresses = k.data_ptr(), key_slots.data_ptr(), keys.data_ptr(), scales.data_ptr()
-        strides = k.stride() + (keys.stride()[0], scales.stride()[0])
+        strides = *k.stride(), keys.stride()[0], scales.stride()[0]
         sizes = rows, scales.numel(), self._page_keys, FORMATS[k.dtype], self._power_of_two
         with launcher:
             launcher.launch("store_keys", _quantizing_grid(rows), addresses + strides + sizes)
