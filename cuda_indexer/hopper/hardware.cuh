@@ -66,6 +66,20 @@ DEVICE int add_earlier_lane(int value, int distance) {
   return value;
 }
 
+// Stores the first `count` of four values, and the first `to_copy` further on as well, unless that is 0. It has no
+// branch, so the compiler can schedule it among the tensor cores' work.
+DEVICE void store_run(float* out, float4 values, int count, bool aligned, int to_copy) {
+  asm volatile(
+      "{ .reg .pred whole, x, y, z, w, copy; setp.ge.s32 whole, %6, 4; setp.gt.and.s32 x, %5, 0, !whole; "
+      "setp.gt.and.s32 y, %5, 1, !whole; setp.gt.and.s32 z, %5, 2, !whole; setp.gt.and.s32 w, %5, 3, !whole; "
+      "setp.gt.s32 copy, %8, 0; @whole st.global.v4.f32 [%0], {%1, %2, %3, %4}; @x st.global.f32 [%0], %1; "
+      "@y st.global.f32 [%0 + 4], %2; @z st.global.f32 [%0 + 8], %3; @w st.global.f32 [%0 + 12], %4; "
+      "@copy st.global.f32 [%7], %1; }" ::"l"(out),
+      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(count), "r"(aligned ? count : 0),
+      "l"(out + to_copy), "r"(to_copy ? count : 0)
+      : "memory");
+}
+
 // Unlike fmaxf, this keeps NaN.
 DEVICE float relu(float value) {
   float result;

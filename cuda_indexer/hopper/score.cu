@@ -278,8 +278,10 @@ struct Keys {
   }
 };
 
-// Each lane's weighted sums over its 32 heads. Half a tile is summed while the tensor cores work on the next.
-DEVICE void sum_heads(const Keys& keys, int stage, float (&products)[2][32], float (&sums)[2][4]) {
+// Each lane's weighted sums over its 32 heads. Half a tile is summed while the tensor cores work on the next, and
+// `meanwhile` runs while they work on the first, before any sum is overwritten.
+template <class Work>
+DEVICE void sum_heads(const Keys& keys, int stage, float (&products)[2][32], float (&sums)[2][4], Work meanwhile) {
   const uint8_t* columns = shared().vectors[stage];
   start_products(products[0], keys.matrices[0], columns);
   alignas(16) float weights[32];
@@ -293,6 +295,7 @@ DEVICE void sum_heads(const Keys& keys, int stage, float (&products)[2][32], flo
     const int matrix = unit / 2, half = unit % 2;
     if (unit < 7) {
       start_products(products[1 - half], keys.matrices[(unit + 1) / 2], columns + (1 - half) * 64 * DIM);
+      if (unit == 0) meanwhile();
       finish_products<1>(products[half]);
     } else {
       finish_products<0>(products[half]);
@@ -306,23 +309,28 @@ DEVICE void sum_heads(const Keys& keys, int stage, float (&products)[2][32], flo
   }
 }
 
-// The first score goes `to_sample` further on as well, unless that is 0.
-DEVICE void write_run(float* out, const float (&sums)[4], float4 scales, int count, bool aligned, int to_sample) {
-  const float4 scores = {sums[0] * scales.x, sums[1] * scales.y, sums[2] * scales.z, sums[3] * scales.w};
-  if (to_sample && count > 0) out[to_sample] = scores.x;
-  if (aligned && count >= 4) {
-    *reinterpret_cast<float4*>(out) = scores;
-  } else if (count > 0) {
-    out[0] = scores.x;
-    if (count > 1) out[1] = scores.y;
-    if (count > 2) out[2] = scores.z;
-    if (count > 3) out[3] = scores.w;
+// Writes those of a token's scores, from the warp's `key` on, that it sees.
+DEVICE void write_scores(const Arguments& args, const Keys& keys, float (&sums)[2][4], float* out, int key, int seen) {
+  if (Keys::RUNS == 1) {
+    const bool odd = lane_index() % 2;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      sums[0][i] = (odd ? sums[1][i] : sums[0][i]) + __shfl_xor_sync(ALL_LANES, odd ? sums[0][i] : sums[1][i], 1);
+  }
+  const bool aligned = (reinterpret_cast<uint64_t>(args.out) | 4 * args.out_stride) % 16 == 0;
+  const int count = min(seen, args.stop_key) - args.first_key - key;
+#pragma unroll
+  for (int run = 0; run < Keys::RUNS; ++run) {
+    const int start = Keys::run_start(run);
+    const float4 scales = keys.scales[run];
+    const float (&own)[4] = sums[run];
+    const float4 scores = {own[0] * scales.x, own[1] * scales.y, own[2] * scales.z, own[3] * scales.w};
+    store_run(out + start, scores, count - start, aligned, distance_to_sample(args, key + start));
   }
 }
 
 DEVICE void score(const Arguments& args, int warp) {
   const int token = lane_index() % 4 * 32 / HEADS;
-  const bool aligned = (reinterpret_cast<uint64_t>(args.out) | 4 * args.out_stride) % 16 == 0;
   Ring ring;
   Keys keys = {};
   float products[2][32] = {};
@@ -336,31 +344,26 @@ DEVICE void score(const Arguments& args, int warp) {
       if (part == warp / 2) keys.take(ring.stage, warp % 2 * 64);
       ring.release();
     }
-    const bool has_keys = job.key + warp / 4 * (BLOCK_KEYS / 2) < job.end;
-    const int key = job.key + 64 * warp;
-    float* out = args.out + (job.first_row + token) * args.out_stride + key;
-    for (int row = job.first_row; row < job.stop_row; row += TILE_TOKENS, out += TILE_TOKENS * args.out_stride) {
-      ring.wait_until_filled();
-      if (!has_keys) {
-        ring.release();
-        continue;
-      }
-      const int seen = row + token < job.stop_row ? shared().visible[ring.stage][token] : 0;
-      float sums[2][4];
-      sum_heads(keys, ring.stage, products, sums);
-      ring.release();
-      if (Keys::RUNS == 1) {
-        const bool odd = lane_index() % 2;
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          sums[0][i] = (odd ? sums[1][i] : sums[0][i]) + __shfl_xor_sync(ALL_LANES, odd ? sums[0][i] : sums[1][i], 1);
-      }
-      const int count = min(seen, args.stop_key) - args.first_key - key;
-#pragma unroll
-      for (int run = 0; run < Keys::RUNS; ++run)
-        write_run(out + Keys::run_start(run), sums[run], keys.scales[run], count - Keys::run_start(run), aligned,
-                  distance_to_sample(args, key + Keys::run_start(run)));
+    if (job.key + warp / 4 * (BLOCK_KEYS / 2) >= job.end) {  // this warpgroup has no keys
+      for (int row = job.first_row; row < job.stop_row; row += TILE_TOKENS) ring.wait_until_filled(), ring.release();
+      continue;
     }
+    // A tile is written during the next. The first follows one that sees nothing.
+    const int key = job.key + 64 * warp;
+    float* out = args.out + (job.first_row + token - TILE_TOKENS) * args.out_stride + key;
+    float sums[2][4] = {};
+    int seen = 0;
+    const auto write_tile = [&] {
+      write_scores(args, keys, sums, out, key, seen), out += TILE_TOKENS * args.out_stride;
+    };
+#pragma unroll 1
+    for (int row = job.first_row; row < job.stop_row; row += TILE_TOKENS) {
+      ring.wait_until_filled();
+      sum_heads(keys, ring.stage, products, sums, write_tile);
+      seen = row + token < job.stop_row ? shared().visible[ring.stage][token] : 0;
+      ring.release();
+    }
+    write_tile();
   }
 }
 

@@ -316,6 +316,11 @@ template <int> void shrink_registers() {}
 template <int> void grow_registers() {}
 template <class T> T* opaque(T* pointer) { return pointer; }
 inline void prefetch_line(const void*) {}
+inline void store_run(float* out, float4 values, int count, bool aligned, int to_copy) {
+  if (aligned && count >= 4) *reinterpret_cast<float4*>(out) = values;
+  else if (count > 0) __builtin_memcpy(out, &values, 4 * (count < 4 ? count : 4));
+  if (to_copy && count > 0) out[to_copy] = values.x;
+}
 inline float relu(float value) { return value <= 0 ? 0 : value; }
 inline float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 inline uint32_t to_fp8_pair(float low, float high) {
