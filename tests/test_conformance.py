@@ -9,6 +9,11 @@ from dsa_indexer import Indexer
 from dsa_indexer.scripts.check.command import CASES
 from dsa_indexer.scripts.check.subject import NotApplicable, Subject
 
+ON_THE_STAND_IN = [
+    pytest.param(case, marks=pytest.mark.slow) if case == "serving.nothing_compiles_after_warmup" else case
+    for case in CASES
+]
+
 
 @pytest.mark.parametrize("where", backends.ALL)
 @pytest.mark.parametrize("case", CASES)
@@ -16,7 +21,7 @@ def test_case(case, where):
     run(case, where)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ON_THE_STAND_IN)
 def test_case_on_a_stand_in_for_gaudi_2(case):
     with gaudi_stand_in("GAUDI2"), gaudi_audit():
         run(case, {})

@@ -97,6 +97,7 @@ def test_at_most_100_graphs_and_hardly_more_at_1m():
     assert at_1m <= 1.5 * at_128k
 
 
+@pytest.mark.slow
 def test_the_count_comes_first_and_is_the_compilers_own(capsys):
     torch._dynamo.reset()
     with gaudi_stand_in(mode="compile"):

@@ -170,7 +170,9 @@ def test_each_of_a_models_ratios_is_warmed(tmp_path, monkeypatch):
     assert warmed == [1, 2]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_a_second_process_starts_without_compiling(device, tmp_path, capsys, monkeypatch):
     model = tmp_path / "config.json"
     model.write_text(json.dumps({"index_n_heads": 2, "index_head_dim": 32, "index_topk": 8}))

@@ -78,6 +78,7 @@ def test_programs_stay_warm_in_a_callers_modes():
             steps.check_layer(indexer, *lengths, table, cache, inputs, results)
 
 
+@pytest.mark.slow
 def test_inductor_selects_exactly_the_top_of_its_scores():
     config = steps.small_config(max_model_len=256, max_num_batched_tokens=4)
     lengths, table = ([4], [250]), steps.shuffled_table(config)

@@ -120,6 +120,7 @@ def test_caps_count_the_buckets_that_speculation_adds():
         ServerLimits(16384, 4096, 16, speculative_tokens=5, partial_drafts=False),
     ],
 )
+@pytest.mark.slow
 def test_speculation_is_padded_less_than_by_exp(limits):
     lengths = np.exp(np.random.default_rng(1).uniform(np.log(100), np.log(limits.max_model_len / 2), 2000))
     steps = steps_of([Request(int(length), 100) for length in lengths], limits)
