@@ -2,10 +2,10 @@
 
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig
+from dsa_indexer.families.layers import SparseLayer, sparse_layers
 from dsa_indexer.indexer import Indexer
-from dsa_indexer.layers import SparseLayer, sparse_layers
-from dsa_indexer.plan import Plan
-from dsa_indexer.vllm_planning import kv_spans_from_batches, split_indexer_prefill_chunks, split_prefill_chunks
+from dsa_indexer.planning.plan import Plan
+from dsa_indexer.planning.vllm_chunks import kv_spans_from_batches, split_indexer_prefill_chunks, split_prefill_chunks
 
 __version__ = "0.1.0"
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dsa_indexer.backend import Backend
 from dsa_indexer.config import IndexerConfig, derived
-from dsa_indexer.head_groups import HeadGroups
+from dsa_indexer.families.head_groups import HeadGroups
 from dsa_indexer.portable import Portable
 from dsa_indexer.sharding.base import Context, Sharded
 from dsa_indexer.sharding.options import ShardOptions

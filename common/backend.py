@@ -8,8 +8,8 @@ import torch
 
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig
-from dsa_indexer.key_shard import KeyShard
-from dsa_indexer.plan import BlockStep, DeviceStep, HostStep, Plan, Schedule
+from dsa_indexer.planning.plan import BlockStep, DeviceStep, HostStep, Plan, Schedule
+from dsa_indexer.sharding.key_shard import KeyShard
 
 E4M3_MAX = 448.0
 MIN_AMAX = 1e-4  # vLLM's floor on a row's largest magnitude, which keeps a zero row's scale positive

@@ -8,8 +8,8 @@ from numbers import Real
 from typing import Any, ClassVar
 
 from dsa_indexer import checks
+from dsa_indexer.families.model_config import Model, model_fields
 from dsa_indexer.intmath import ceil_div
-from dsa_indexer.models import Model, model_fields
 
 BUDGET_VARIABLE = "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB"
 DEFAULT_BUDGET_MB = 512

@@ -63,7 +63,7 @@ def create_backend(
         raise ValueError(f"emulate_fp8 applies to the cuda back end alone, got backend {name!r}")
 
     if name == "hpu":
-        from dsa_indexer.hpu.backend import HpuBackend
+        from dsa_indexer.hpu.indexer.backend import HpuBackend
 
         return HpuBackend(config, device, scratch, compile), reason
     if name == "cuda":

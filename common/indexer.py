@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from dsa_indexer import assembly, checks, dispatch, validation
+from dsa_indexer import assembly, checks, dispatch
 from dsa_indexer import cache as caches
-from dsa_indexer.arguments import LayerArguments
 from dsa_indexer.backend import Backend, Scratch, WarmupStep
 from dsa_indexer.cache import Cache
 from dsa_indexer.checks import HostIntegers
 from dsa_indexer.config import IndexerConfig
-from dsa_indexer.device_planning import plan_from_block_list, plan_from_lengths
-from dsa_indexer.formatting import Formatter
-from dsa_indexer.host_planning import checked_step, plan_from_host
+from dsa_indexer.families.model_outputs import Formatter
+from dsa_indexer.layer_inputs import LayerArguments
 from dsa_indexer.modes import inference, without_autocast
-from dsa_indexer.plan import Plan, refresh
-from dsa_indexer.rows import first_rows
+from dsa_indexer.planning import device_checks
+from dsa_indexer.planning.device import plan_from_block_list, plan_from_lengths
+from dsa_indexer.planning.host import checked_step, plan_from_host
+from dsa_indexer.planning.plan import Plan, refresh
+from dsa_indexer.planning.rows import first_rows
 from dsa_indexer.sharding.base import HostArguments
 from dsa_indexer.sharding.options import ShardOptions
 from dsa_indexer.sharding.prefill_layout import checked_flags
@@ -153,9 +154,9 @@ class Indexer:
                 self._backend, self._identity, query_start_loc, seq_lens, block_table, *bounds, slot_mapping
             )
             if self._validate:
-                validation.check_lengths(query_start_loc, seq_lens, *bounds)
+                device_checks.check_lengths(query_start_loc, seq_lens, *bounds)
                 if slot_mapping is not None:
-                    validation.check_slot_mapping(slot_mapping, num_tokens)
+                    device_checks.check_slot_mapping(slot_mapping, num_tokens)
             if self._sharded is not None:
                 plan = self._sharded.divide_device_plan(plan, query_start_loc)
             return plan if out is None else refresh(out, plan)
@@ -173,8 +174,8 @@ class Indexer:
                 self._backend, self._identity, block_list, block_groups, block_usage, slot_mapping
             )
         if self._validate:
-            validation.check_block_list(self.config, plan.min_tokens, block_list, block_groups, block_usage)
-            validation.check_slot_mapping(slot_mapping, plan.min_tokens)
+            device_checks.check_block_list(self.config, plan.min_tokens, block_list, block_groups, block_usage)
+            device_checks.check_slot_mapping(slot_mapping, plan.min_tokens)
         return plan
 
     def store(self, plan: Plan, k: torch.Tensor, cache: Cache) -> None:
@@ -280,7 +281,7 @@ class Indexer:
                 plan = self._sharded.plan_host(self._identity, arguments, flags)
         if self._validate and isinstance(arguments.slot_mapping, torch.Tensor):
             tokens = int(np.sum(np.asarray(arguments.query_lens)))  # the whole step's, of which a rank may hold fewer
-            validation.check_slot_mapping(arguments.slot_mapping, tokens)
+            device_checks.check_slot_mapping(arguments.slot_mapping, tokens)
         return plan
 
     def _rehearse(self, plan: Plan, step: WarmupStep) -> Plan:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from dsa_indexer.checks import FP8
-from dsa_indexer.plan import Plan
+from dsa_indexer.planning.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dsa_indexer.backend import MIN_AMAX, Backend
 from dsa_indexer.cache import Cache
 from dsa_indexer.checks import FP8
 from dsa_indexer.config import IndexerConfig
-from dsa_indexer.plan import Plan
+from dsa_indexer.planning.plan import Plan
 
 
 def quantize(config: IndexerConfig, x: torch.Tensor, fp8_max: float) -> tuple[torch.Tensor, torch.Tensor]:

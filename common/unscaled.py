@@ -5,9 +5,9 @@ import torch
 from dsa_indexer.backend import Backend
 from dsa_indexer.cache import Cache, unit_scales, write_slots
 from dsa_indexer.config import IndexerConfig
-from dsa_indexer.plan import Plan
+from dsa_indexer.planning.plan import Plan
+from dsa_indexer.planning.rows import repeat_a_write
 from dsa_indexer.portable import Portable
-from dsa_indexer.rows import repeat_a_write
 from dsa_indexer.wrapper import Wrapper
 
 

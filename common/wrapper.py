@@ -5,7 +5,7 @@ import torch
 from dsa_indexer.backend import Backend, WarmupStep
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig
-from dsa_indexer.plan import BlockStep, DeviceStep, HostStep, Plan, Schedule
+from dsa_indexer.planning.plan import BlockStep, DeviceStep, HostStep, Plan, Schedule
 
 
 class Wrapper(Backend):

@@ -5,11 +5,12 @@ import torch
 from dsa_indexer.backend import Backend, Scratch, WarmupStep
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig
-from dsa_indexer.cuda import jit, ops, target
+from dsa_indexer.cuda import ops, target
 from dsa_indexer.cuda.choice import create_pipeline
 from dsa_indexer.cuda.hopper.pipeline import HopperPipeline
 from dsa_indexer.cuda.pipeline import Operands
-from dsa_indexer.plan import BlockStep, DeviceStep, HostStep, Plan, Schedule
+from dsa_indexer.cuda.triton import jit
+from dsa_indexer.planning.plan import BlockStep, DeviceStep, HostStep, Plan, Schedule
 
 
 class CudaBackend(Backend):

@@ -11,7 +11,7 @@ from dsa_indexer.cuda.hopper import compiler, source
 from dsa_indexer.cuda.hopper.pipeline import HopperPipeline
 from dsa_indexer.cuda.pipeline import Pipeline
 from dsa_indexer.cuda.target import Target
-from dsa_indexer.cuda.triton_pipeline import TritonPipeline
+from dsa_indexer.cuda.triton.pipeline import TritonPipeline
 
 VARIABLE = "DSA_INDEXER_CUDA_KERNELS"
 HOPPER = "sm_90"

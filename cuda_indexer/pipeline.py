@@ -8,9 +8,9 @@ import torch
 
 from dsa_indexer.backend import Scratch
 from dsa_indexer.config import IndexerConfig
-from dsa_indexer.cuda import slots
-from dsa_indexer.cuda.jit import launching
 from dsa_indexer.cuda.scheduling import Launch, Scheduler
+from dsa_indexer.cuda.triton import slots
+from dsa_indexer.cuda.triton.jit import launching
 
 
 class Operands(NamedTuple):

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from dsa_indexer.chunking import Chunk, chunk_evenly, chunk_requests
 from dsa_indexer.config import IndexerConfig, budget_bytes, budget_error, decode_tokens, max_keys
 from dsa_indexer.intmath import ceil_div, largest, round_up
-from dsa_indexer.plan import HostStep
+from dsa_indexer.planning.chunking import Chunk, chunk_evenly, chunk_requests
+from dsa_indexer.planning.plan import HostStep
 
 WINDOW_ALIGNMENT = 1024  # whole blocks of the scoring kernel
 ALLOCATOR_BLOCK = 2 << 20

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from dsa_indexer.cuda.jit import INTERPRETED
+from dsa_indexer.cuda.triton.jit import INTERPRETED
 
 OLDEST_CAPABILITY = (8, 0)
 FIRST_FP8_CAPABILITY = (8, 9)

@@ -9,12 +9,12 @@ import torch
 from dsa_indexer import checks, dispatch
 from dsa_indexer.config import INTEGER_LIMITS, IndexerConfig, budget_bytes
 from dsa_indexer.hpu import gaudi
-from dsa_indexer.hpu.buckets import MAX_TILE_ROWS, usable_bytes
+from dsa_indexer.hpu.indexer.buckets import MAX_TILE_ROWS, usable_bytes
+from dsa_indexer.hpu.indexer.programs import Tensors
 from dsa_indexer.hpu.opaque import Opaque
-from dsa_indexer.hpu.programs import Tensors
 from dsa_indexer.hpu.runner import Runner, choose_runner
 from dsa_indexer.intmath import pow2_ceil
-from dsa_indexer.rows import iota, own_copy
+from dsa_indexer.planning.rows import iota, own_copy
 
 DTYPES = (torch.bfloat16, torch.float32)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from dsa_indexer.hpu import gaudi
-from dsa_indexer.hpu.programs import Program, Tensors
+from dsa_indexer.hpu.indexer.programs import Program, Tensors
 
 GRAPH_INPUT_SHARE = 32  # an HPU graph's inputs may be one part in this many of the budget
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import dsa_indexer
-from dsa_indexer.scripts.verify import Mismatch
+from dsa_indexer.scripts.support.verify import Mismatch
 
 COMMANDS = {
     "replay": "push requests through a chunked-prefill scheduler, checking sampled rows",

@@ -11,8 +11,8 @@ import torch
 
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.config import MAX_STEP_TOKENS, max_blocks
-from dsa_indexer.scripts import options, timing
-from dsa_indexer.scripts.sizes import size
+from dsa_indexer.scripts.support import options, timing
+from dsa_indexer.scripts.support.sizes import size
 from dsa_indexer.sharding.options import SHARDS
 from dsa_indexer.sharding.ranks import Ranks
 

@@ -10,10 +10,10 @@ from dsa_indexer.backend import Backend
 from dsa_indexer.cache import Cache
 from dsa_indexer.checks import HostIntegers
 from dsa_indexer.config import IndexerConfig, budget_bytes, budget_error, with_budget_share
-from dsa_indexer.host_planning import plan_from_host
-from dsa_indexer.plan import HostStep, Plan, Schedule
+from dsa_indexer.planning.host import plan_from_host
+from dsa_indexer.planning.plan import HostStep, Plan, Schedule
+from dsa_indexer.planning.rows import iota
 from dsa_indexer.portable import Portable
-from dsa_indexer.rows import iota
 from dsa_indexer.sharding.ranks import Ranks
 from dsa_indexer.wrapper import Wrapper
 

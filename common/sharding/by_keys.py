@@ -9,11 +9,11 @@ from dsa_indexer.backend import WarmupStep
 from dsa_indexer.cache import Cache, split_views, unit_scales
 from dsa_indexer.config import IndexerConfig, decode_tokens, derived, has_scales, with_budget_share
 from dsa_indexer.intmath import round_up
-from dsa_indexer.key_shard import KeyShard
-from dsa_indexer.plan import BlockStep, DeviceStep, HostStep, Plan, Rows, Schedule
-from dsa_indexer.rows import floor_div, iota, take, visible_keys
+from dsa_indexer.planning.plan import BlockStep, DeviceStep, HostStep, Plan, Rows, Schedule
+from dsa_indexer.planning.rows import floor_div, iota, take, visible_keys
 from dsa_indexer.sharding import merge
 from dsa_indexer.sharding.base import Context, Sharded, how_many_fit, list_keys, query_bytes
+from dsa_indexer.sharding.key_shard import KeyShard
 
 EXCHANGE_SHARE = 1 / 2
 INDEX_BYTES = 72  # for each candidate: its block, offset and score, with their temporaries

@@ -10,9 +10,9 @@ from dsa_indexer import checks
 from dsa_indexer.backend import Backend, WarmupStep
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import MAX_STEP_TOKENS, IndexerConfig, derived, with_budget_share
-from dsa_indexer.host_planning import checked_step, plan_from_host, upload_all
-from dsa_indexer.plan import HostStep, Plan, Rows, Schedule
-from dsa_indexer.rows import take
+from dsa_indexer.planning.host import checked_step, plan_from_host, upload_all
+from dsa_indexer.planning.plan import HostStep, Plan, Rows, Schedule
+from dsa_indexer.planning.rows import take
 from dsa_indexer.sharding.base import Context, HostArguments, Sharded, query_bytes
 from dsa_indexer.sharding.by_keys import KeySharded
 from dsa_indexer.sharding.portions import Destination, Piece, Portion, Portions, Rehearsal

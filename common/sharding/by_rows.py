@@ -10,11 +10,11 @@ import torch
 from dsa_indexer.backend import WarmupStep
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig, decode_tokens, with_budget_share
-from dsa_indexer.device_planning import refreshable
-from dsa_indexer.host_planning import checked_step
 from dsa_indexer.intmath import ceil_div
-from dsa_indexer.plan import DeviceStep, HostStep, Plan, Rows
-from dsa_indexer.rows import competing_tokens, iota, take
+from dsa_indexer.planning.device import refreshable
+from dsa_indexer.planning.host import checked_step
+from dsa_indexer.planning.plan import DeviceStep, HostStep, Plan, Rows
+from dsa_indexer.planning.rows import competing_tokens, iota, take
 from dsa_indexer.sharding.base import Context, HostArguments, Sharded, list_keys, query_bytes
 from dsa_indexer.sharding.portions import Destination, Piece, Portion, Portions, Rehearsal
 

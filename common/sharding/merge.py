@@ -7,7 +7,7 @@ supplies values, so its order among ties does not matter.
 import torch
 
 from dsa_indexer.intmath import pow2_ceil
-from dsa_indexer.rows import iota
+from dsa_indexer.planning.rows import iota
 
 NO_KEY = -float(1 << 24)
 

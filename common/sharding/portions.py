@@ -10,10 +10,10 @@ import torch
 from dsa_indexer.backend import Backend, WarmupStep
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig, decode_tokens
-from dsa_indexer.host_planning import upload_all
-from dsa_indexer.plan import HostStep, Plan, Rows, Schedule
+from dsa_indexer.planning.host import upload_all
+from dsa_indexer.planning.plan import HostStep, Plan, Rows, Schedule
+from dsa_indexer.planning.rows import competing_tokens
 from dsa_indexer.portable import Portable
-from dsa_indexer.rows import competing_tokens
 from dsa_indexer.sharding.base import how_many_fit
 
 HEIGHT_DIVISORS = (16, 4, 2, 1)

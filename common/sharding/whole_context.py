@@ -7,10 +7,10 @@ import torch
 
 from dsa_indexer.cache import Cache, key_dtype, unit_scales
 from dsa_indexer.checks import FP8
-from dsa_indexer.host_planning import upload_all
 from dsa_indexer.intmath import ceil_div, pow2_ceil
-from dsa_indexer.plan import Plan
-from dsa_indexer.rows import iota, take
+from dsa_indexer.planning.host import upload_all
+from dsa_indexer.planning.plan import Plan
+from dsa_indexer.planning.rows import iota, take
 from dsa_indexer.sharding.base import Sharded, how_many_fit
 
 TRANSFER_COPIES = 6  # as gathered, then reordered, each perhaps widened to BF16 and back

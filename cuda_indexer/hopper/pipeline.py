@@ -11,10 +11,10 @@ from dsa_indexer.checks import FP8
 from dsa_indexer.config import IndexerConfig, decode_tokens
 from dsa_indexer.cuda.hopper import selection, source
 from dsa_indexer.cuda.hopper.selection import HopperSelector
-from dsa_indexer.cuda.jit import note_compiled
 from dsa_indexer.cuda.pipeline import Operands, Pipeline
 from dsa_indexer.cuda.scheduling import Launch, Scheduler
 from dsa_indexer.cuda.target import Target
+from dsa_indexer.cuda.triton.jit import note_compiled
 
 if TYPE_CHECKING:
     from dsa_indexer.cuda.hopper.driver import Launcher

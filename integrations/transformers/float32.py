@@ -5,10 +5,10 @@ import itertools
 import torch
 
 from dsa_indexer.config import IndexerConfig, budget_bytes, budget_error
-from dsa_indexer.hpu import selection
+from dsa_indexer.hpu.indexer import selection
 from dsa_indexer.integrations.transformers.masks import Shape, Sight
 from dsa_indexer.intmath import pow2_ceil
-from dsa_indexer.rows import iota
+from dsa_indexer.planning.rows import iota
 
 SELECTION_BYTES = 48  # for each score or kept key: its copies, flags and running counts
 LEAST_WINDOW = 64

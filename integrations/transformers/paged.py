@@ -7,7 +7,7 @@ import torch
 
 from dsa_indexer import Cache, Indexer, Plan
 from dsa_indexer.hpu import gaudi
-from dsa_indexer.hpu.numerics import Numerics
+from dsa_indexer.hpu.indexer.numerics import Numerics
 from dsa_indexer.integrations.transformers.masks import Shape, Sight
 
 

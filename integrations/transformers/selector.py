@@ -14,7 +14,7 @@ from dsa_indexer.integrations.transformers.float32 import Float32Step, tile_shap
 from dsa_indexer.integrations.transformers.masks import Reader, Shape, Sight
 from dsa_indexer.integrations.transformers.paged import PagedStep
 from dsa_indexer.intmath import pow2_ceil
-from dsa_indexer.rows import iota, take
+from dsa_indexer.planning.rows import iota, take
 
 FIXED_BY_WEIGHTS = ("num_heads", "head_dim", "compress_ratio")
 FIXED_BY_ATTENTION = {"selects": "keys", "head_groups": None}

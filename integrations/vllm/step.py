@@ -9,7 +9,7 @@ import torch
 
 from dsa_indexer import Indexer, Plan
 from dsa_indexer.config import decode_tokens
-from dsa_indexer.host_planning import upload_all
+from dsa_indexer.planning.host import upload_all
 
 Plans = dict[Any, Any]
 """Lasts for one forward pass. A step's metadata may last longer: drafts rewrite it in place."""

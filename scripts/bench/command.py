@@ -10,15 +10,15 @@ from typing import Any
 
 from dsa_indexer import Indexer
 from dsa_indexer.config import INTEGER_LIMITS
-from dsa_indexer.scripts import options, timing
 from dsa_indexer.scripts.bench import chart, contenders, machine, shapes
 from dsa_indexer.scripts.bench.contenders import OURS, Contender
 from dsa_indexer.scripts.bench.machine import Ceilings
 from dsa_indexer.scripts.bench.shapes import Shape
 from dsa_indexer.scripts.bench.workloads import Workload
 from dsa_indexer.scripts.buckets.plot import format_of
-from dsa_indexer.scripts.environment import describe_environment
-from dsa_indexer.scripts.verify import Mismatch
+from dsa_indexer.scripts.support import options, timing
+from dsa_indexer.scripts.support.environment import describe_environment
+from dsa_indexer.scripts.support.verify import Mismatch
 from dsa_indexer.warmup.files import replace_file
 
 SUITES = ("prefill", "decode", "budget", "ragged", "unequal", "v4", "patterns", "mixed")

@@ -8,8 +8,8 @@ import torch
 
 from dsa_indexer import Indexer
 from dsa_indexer.checks import FP8
-from dsa_indexer.scripts import timing
-from dsa_indexer.scripts.scene import Scene
+from dsa_indexer.scripts.support import timing
+from dsa_indexer.scripts.support.scene import Scene
 
 MATRIX, READ_BYTES = 8192, 1 << 30
 LAYERS, HOST_REPEATS = 60, 21

@@ -10,9 +10,9 @@ import torch
 
 from dsa_indexer import split_indexer_prefill_chunks
 from dsa_indexer.intmath import round_up
-from dsa_indexer.scripts import verify
 from dsa_indexer.scripts.bench.shapes import HEAD_DIM, PAGE_KEYS
 from dsa_indexer.scripts.bench.workloads import Workload
+from dsa_indexer.scripts.support import verify
 
 UNLIMITED = 1 << 60
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dsa_indexer import IndexerConfig
 from dsa_indexer.scripts.replay.scheduler import Scheduler
-from dsa_indexer.scripts.traces import read_trace
+from dsa_indexer.scripts.support.traces import read_trace
 
 K = 1024
 HEAD_DIM, PAGE_KEYS, BUDGET_MB, STEP_TOKENS = 128, 64, 512, 8 * K

@@ -5,9 +5,9 @@ import torch
 from dsa_indexer import Indexer
 from dsa_indexer.checks import FP8
 from dsa_indexer.intmath import ceil_div
-from dsa_indexer.scripts import verify
 from dsa_indexer.scripts.bench.shapes import HEAD_DIM, PAGE_KEYS, Shape
-from dsa_indexer.scripts.scene import Scene
+from dsa_indexer.scripts.support import verify
+from dsa_indexer.scripts.support.scene import Scene
 
 CHECKED_ROWS = 4
 RECENT_TOKENS, RUN_TOKENS = 2048, 64

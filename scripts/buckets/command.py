@@ -7,9 +7,9 @@ import os
 
 from dsa_indexer.scripts.buckets import plot, trace_steps
 from dsa_indexer.scripts.buckets.report import Report, Traffic, compare
-from dsa_indexer.scripts.options import check_paths
-from dsa_indexer.scripts.sizes import size
-from dsa_indexer.scripts.traces import read_trace
+from dsa_indexer.scripts.support.options import check_paths
+from dsa_indexer.scripts.support.sizes import size
+from dsa_indexer.scripts.support.traces import read_trace
 from dsa_indexer.warmup.files import replace_file
 from dsa_indexer.warmup.server_buckets import ServerLimits, Steps, design_buckets, write_bucket_file
 from dsa_indexer.warmup.server_buckets.ranges import switch

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dsa_indexer.scripts.traces import HASH_BLOCK_TOKENS, Request, read_trace
+from dsa_indexer.scripts.support.traces import HASH_BLOCK_TOKENS, Request, read_trace
 from dsa_indexer.warmup.server_buckets import ServerLimits, Steps
 from dsa_indexer.warmup.server_buckets.steps import request_steps
 

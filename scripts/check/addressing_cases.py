@@ -4,10 +4,10 @@ import torch
 
 from dsa_indexer import Cache, Indexer, reference
 from dsa_indexer.checks import FP8
-from dsa_indexer.scripts import verify
 from dsa_indexer.scripts.check.subject import Subject
-from dsa_indexer.scripts.scene import PLAN_KINDS, Scene, require_row
-from dsa_indexer.scripts.verify import require
+from dsa_indexer.scripts.support import verify
+from dsa_indexer.scripts.support.scene import PLAN_KINDS, Scene, require_row
+from dsa_indexer.scripts.support.verify import require
 
 MIB = 1 << 20
 

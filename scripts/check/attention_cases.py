@@ -9,7 +9,7 @@ from dsa_indexer.hpu import gaudi
 from dsa_indexer.hpu.attention import DTYPES, SparseAttention
 from dsa_indexer.integrations.vllm.gaudi.step import SparseStep
 from dsa_indexer.scripts.check.subject import NotApplicable, Subject
-from dsa_indexer.scripts.verify import require
+from dsa_indexer.scripts.support.verify import require
 
 TOLERANCE = {torch.bfloat16: 0.06, torch.float32: 0.002}  # for latents of unit variance
 

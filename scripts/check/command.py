@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import torch
 
-from dsa_indexer.scripts import options
 from dsa_indexer.scripts.check import addressing_cases, attention_cases, scoring_cases, selection_cases, serving_cases
 from dsa_indexer.scripts.check.subject import NotApplicable, Subject
-from dsa_indexer.scripts.environment import describe_environment
-from dsa_indexer.scripts.verify import Mismatch
+from dsa_indexer.scripts.support import options
+from dsa_indexer.scripts.support.environment import describe_environment
+from dsa_indexer.scripts.support.verify import Mismatch
 
 CASES: dict[str, Callable[[Subject], None]] = {
     f"{module.__name__.rpartition('.')[2].removesuffix('_cases')}.{case.__name__}": case

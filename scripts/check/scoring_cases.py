@@ -4,8 +4,8 @@ import torch
 
 from dsa_indexer.checks import FP8
 from dsa_indexer.scripts.check.subject import Subject
-from dsa_indexer.scripts.scene import Scene, require_row
-from dsa_indexer.scripts.verify import require
+from dsa_indexer.scripts.support.scene import Scene, require_row
+from dsa_indexer.scripts.support.verify import require
 
 
 def _score_by_hand(subject: Subject, keys: list[list[float]], weights: list[float]) -> tuple[list[float], torch.Tensor]:

@@ -3,8 +3,8 @@
 import torch
 
 from dsa_indexer.scripts.check.subject import Subject
-from dsa_indexer.scripts.scene import PLAN_KINDS, Scene, require_row
-from dsa_indexer.scripts.verify import require
+from dsa_indexer.scripts.support.scene import PLAN_KINDS, Scene, require_row
+from dsa_indexer.scripts.support.verify import require
 
 NAN, INF = torch.nan, torch.inf
 K = 2048

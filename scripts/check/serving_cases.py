@@ -6,11 +6,11 @@ import torch
 
 from dsa_indexer import Plan
 from dsa_indexer.hpu import gaudi
-from dsa_indexer.scripts import timing, verify
 from dsa_indexer.scripts.check.subject import NotApplicable, Subject
-from dsa_indexer.scripts.measure import peak_scratch
-from dsa_indexer.scripts.scene import PLAN_KINDS, Scene
-from dsa_indexer.scripts.verify import require
+from dsa_indexer.scripts.support import timing, verify
+from dsa_indexer.scripts.support.memory import peak_scratch
+from dsa_indexer.scripts.support.scene import PLAN_KINDS, Scene
+from dsa_indexer.scripts.support.verify import require
 from dsa_indexer.warmup import warm_up
 
 

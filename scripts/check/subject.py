@@ -8,8 +8,8 @@ import torch
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.checks import FP8
 from dsa_indexer.hpu import gaudi
-from dsa_indexer.scripts import timing
-from dsa_indexer.scripts.scene import Scene, require_row
+from dsa_indexer.scripts.support import timing
+from dsa_indexer.scripts.support.scene import Scene, require_row
 
 Size = TypeVar("Size")
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from dsa_indexer.models import PRESETS
+from dsa_indexer.families.model_config import PRESETS
 from dsa_indexer.scripts.launcher import cards
 from dsa_indexer.scripts.launcher.buckets import BUCKET_FILE_VARIABLE, add_buckets
 from dsa_indexer.scripts.launcher.console import Console

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dsa_indexer.models import HUB_ID, MAX_CONFIG_BYTES, PRESETS, names_an_indexer
+from dsa_indexer.families.model_config import HUB_ID, MAX_CONFIG_BYTES, PRESETS, names_an_indexer
 from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.settings import Settings
 

@@ -14,7 +14,7 @@ from dsa_indexer.config import INTEGER_LIMITS, MAX_BUDGET_MB, MAX_STEP_TOKENS
 from dsa_indexer.intmath import round_up
 from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.extra_args import ExtraArgs
-from dsa_indexer.scripts.sizes import size
+from dsa_indexer.scripts.support.sizes import size
 from dsa_indexer.warmup.server_buckets.design import MAX_BUCKETS, MAX_PADDING
 from dsa_indexer.warmup.server_buckets.limits import INTEGER_LIMITS as SERVER_LIMITS
 

@@ -10,7 +10,7 @@ import torch
 
 from dsa_indexer import Indexer
 from dsa_indexer.scripts.replay.scheduler import Chunk, Step
-from dsa_indexer.scripts.traces import HASH_BLOCK_TOKENS, Request
+from dsa_indexer.scripts.support.traces import HASH_BLOCK_TOKENS, Request
 
 KEY_POOL_ROWS = 1 << 12  # a key is the sum of a row from each of two pools, so there are 2**24 different ones
 QUERY_OFFSETS = 512

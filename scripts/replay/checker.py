@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from dsa_indexer import Cache, Indexer
-from dsa_indexer.scripts import verify
 from dsa_indexer.scripts.replay.activations import Activations, Inputs
 from dsa_indexer.scripts.replay.scheduler import Chunk, Step
 from dsa_indexer.scripts.replay.workload import first_scored_position
-from dsa_indexer.scripts.traces import Request
-from dsa_indexer.scripts.verify import Keys, Mismatch, require
+from dsa_indexer.scripts.support import verify
+from dsa_indexer.scripts.support.traces import Request
+from dsa_indexer.scripts.support.verify import Keys, Mismatch, require
 
 LEAST_SAMPLED_REQUESTS = 12
 REQUESTS_PER_SAMPLE = 50

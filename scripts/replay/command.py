@@ -5,12 +5,12 @@ import argparse
 
 from dsa_indexer import IndexerConfig
 from dsa_indexer.config import INTEGER_LIMITS
-from dsa_indexer.scripts import options
 from dsa_indexer.scripts.replay import workload
 from dsa_indexer.scripts.replay.engine import Replay
 from dsa_indexer.scripts.replay.report import Report
 from dsa_indexer.scripts.replay.workload import Limit, Portion, Sizing
-from dsa_indexer.scripts.traces import Request, read_trace
+from dsa_indexer.scripts.support import options
+from dsa_indexer.scripts.support.traces import Request, read_trace
 
 MAX_CHUNK_SIZE = 1 << 16  # a step's queries then take up to 4 GiB
 MAX_SEED = 2**63 - 1

@@ -9,12 +9,12 @@ import torch
 from tqdm import tqdm
 
 from dsa_indexer import Indexer, Plan
-from dsa_indexer.scripts.measure import peak_scratch
 from dsa_indexer.scripts.replay.activations import Activations
 from dsa_indexer.scripts.replay.checker import Checker
 from dsa_indexer.scripts.replay.scheduler import Scheduler, Step
 from dsa_indexer.scripts.replay.workload import causal_pairs
-from dsa_indexer.scripts.traces import Request
+from dsa_indexer.scripts.support.memory import peak_scratch
+from dsa_indexer.scripts.support.traces import Request
 from dsa_indexer.warmup import warm_up
 
 Result = TypeVar("Result")

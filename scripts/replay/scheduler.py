@@ -10,7 +10,7 @@ import numpy as np
 from dsa_indexer.config import IndexerConfig, decode_tokens
 from dsa_indexer.intmath import ceil_div
 from dsa_indexer.scripts.replay.pages import PagePool
-from dsa_indexer.scripts.traces import HASH_BLOCK_TOKENS, Request
+from dsa_indexer.scripts.support.traces import HASH_BLOCK_TOKENS, Request
 
 DRAFT_ACCEPTANCE = 0.7
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from dsa_indexer import IndexerConfig
 from dsa_indexer.intmath import ceil_div
-from dsa_indexer.scripts.traces import HASH_BLOCK_TOKENS, Request
+from dsa_indexer.scripts.support.traces import HASH_BLOCK_TOKENS, Request
 
 Limit = int | Literal["all"] | None
 """None leaves the choice to the device's `Sizing`."""

@@ -9,8 +9,8 @@ import time
 from typing import Any
 
 from dsa_indexer import Indexer, IndexerConfig, checks
-from dsa_indexer.scripts import options
-from dsa_indexer.scripts.sizes import size
+from dsa_indexer.scripts.support import options
+from dsa_indexer.scripts.support.sizes import size
 from dsa_indexer.warmup import warm_up
 from dsa_indexer.warmup.cache_dir import INDUCTOR_VARIABLE, DamagedManifest, WarmupCache, cache_environment
 from dsa_indexer.warmup.facts import indexer_facts

@@ -2,8 +2,8 @@
 
 import torch
 
+from dsa_indexer.hpu.indexer.programs import Tensors
 from dsa_indexer.hpu.opaque import Opaque
-from dsa_indexer.hpu.programs import Tensors
 from dsa_indexer.sharding.ranks import Ranks
 
 

@@ -3,9 +3,9 @@
 import torch
 
 from dsa_indexer import Indexer, Plan
-from dsa_indexer.hpu.programs import Tensors
+from dsa_indexer.hpu.indexer.programs import Tensors
 from dsa_indexer.intmath import ceil_div
-from dsa_indexer.rows import floor_div, iota, take
+from dsa_indexer.planning.rows import floor_div, iota, take
 
 PREFILL_FIELDS = ("seq_lens_tensor", "context_lens_tensor", "block_list")
 DECODE_FIELDS = ("block_list", "block_groups", "block_usage")

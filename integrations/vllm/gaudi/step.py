@@ -12,9 +12,9 @@ from dsa_indexer import Indexer
 from dsa_indexer.checks import FP8
 from dsa_indexer.hpu import gaudi
 from dsa_indexer.hpu.attention import SparseAttention
-from dsa_indexer.hpu.numerics import Numerics
+from dsa_indexer.hpu.indexer.numerics import Numerics
+from dsa_indexer.hpu.indexer.programs import Tensors
 from dsa_indexer.hpu.opaque import Opaque
-from dsa_indexer.hpu.programs import Tensors
 from dsa_indexer.hpu.runner import choose_runner
 from dsa_indexer.integrations.vllm.gaudi import selection, support
 

@@ -1,0 +1,1 @@
+"""Reads model configs, and serves what sets one family apart from another."""

@@ -1,0 +1,130 @@
+"""Checks what each layer passes. A step makes a hundred such calls, so plain comparisons come first, and `checks`
+only words the error."""
+
+import torch
+
+from dsa_indexer import checks
+from dsa_indexer.backend import Backend
+from dsa_indexer.cache import Cache, key_dtype
+from dsa_indexer.checks import FLOATS, FP8
+from dsa_indexer.config import has_scales
+from dsa_indexer.planning import device_checks
+from dsa_indexer.planning.plan import HighestUsed, Plan
+from dsa_indexer.planning.rows import first_rows
+
+QUERY_DTYPES = (*FLOATS, FP8)
+
+
+class LayerArguments:
+    def __init__(self, backend: Backend, owner: str, validate: bool) -> None:
+        config = backend.config
+        self._backend = backend
+        self._owner = owner
+        self._validate = validate
+        self._device = backend.device
+        self._heads, self._dim, self._page_keys = config.num_heads, config.head_dim, config.page_keys
+        self._key_dtype, self._unscaled = key_dtype(config), not has_scales(config)
+
+    def keys(self, plan: Plan, k: torch.Tensor, cache: Cache) -> tuple[int, int]:
+        """The rows of `k`, and how many of them the plan describes."""
+        shape = k.shape if isinstance(k, torch.Tensor) else ()
+        if len(shape) != 2 or shape[1] != self._dim or k.dtype not in FLOATS or k.device != self._device:
+            checks.tensor("k", k, ("tokens", self._dim), FLOATS, self._device)
+        rows = self.planned_rows(plan, "k", shape[0])
+        self._cache(plan, cache)
+        return shape[0], rows
+
+    def queries(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache) -> tuple[int, int]:
+        """The rows of `q`, and how many of them the plan describes."""
+        heads, dim, device = self._heads, self._dim, self._device
+        shape = q.shape if isinstance(q, torch.Tensor) else ()
+        if len(shape) != 3 or shape[1] != heads or shape[2] != dim or q.dtype not in QUERY_DTYPES or q.device != device:
+            checks.tensor("q", q, ("tokens", heads, dim), QUERY_DTYPES, device)
+        tokens = shape[0]
+        shape = weights.shape if isinstance(weights, torch.Tensor) else ()
+        if shape != (tokens, heads) or weights.dtype not in FLOATS or weights.device != device:
+            checks.tensor("weights", weights, (tokens, heads), FLOATS, device)
+        rows = self.planned_rows(plan, "q", tokens)
+        self._cache(plan, cache)
+        return tokens, rows
+
+    def planned_rows(self, plan: Plan, name: str, tokens: int) -> int:
+        """How many of a tensor's rows the plan describes; the others are padding."""
+        if not isinstance(plan, Plan):
+            raise TypeError(f"plan must be a Plan, got {type(plan).__name__}")
+        if plan.owner != self._owner:
+            raise ValueError(f"plan must come from {self._owner}, got one from {plan.owner}")
+        if tokens == plan.min_tokens:
+            return tokens
+        if tokens < plan.min_tokens:
+            raise ValueError(f"{name} must have at least the plan's {plan.min_tokens} rows, got {tokens}")
+        return min(tokens, plan.padded_tokens)
+
+    def indices(self, plan: Plan, indices: torch.Tensor, width: int | str, may_have_groups: bool) -> int:
+        """How many of their rows the plan describes."""
+        grouped = may_have_groups and isinstance(indices, torch.Tensor) and indices.ndim == 3
+        shape = ("tokens", self._backend.config.head_groups or 0, width) if grouped else ("tokens", width)
+        checks.tensor("indices", indices, shape, (torch.int32,), self._device)
+        rows = self.planned_rows(plan, "indices", indices.shape[0])
+        if self._validate:
+            device_checks.check_indices(self._backend.config, plan, first_rows(rows, indices))
+        return rows
+
+    def block_stride(self, plan: Plan, block_stride: int | None) -> int:
+        page_keys = self._page_keys
+        widest = (checks.INT32_MAX - page_keys + 1) // max(self._highest(plan).block, 1)  # slots are int32
+        return page_keys if block_stride is None else checks.integer("block_stride", block_stride, page_keys, widest)
+
+    def result(self, out: torch.Tensor | None, rows: int, columns: int) -> torch.Tensor:
+        """The top left corner of `out`, or a new tensor."""
+        if out is None:
+            return torch.empty((rows, columns), dtype=torch.int32, device=self._device)
+        shape = out.shape if isinstance(out, torch.Tensor) else ()
+        if len(shape) != 2 or out.dtype != torch.int32 or out.device != self._device:
+            checks.tensor("out", out, ("tokens", "topk"), (torch.int32,), self._device)
+        height, width = shape[0], shape[1]
+        if height < rows or width < columns:
+            raise ValueError(f"out must be at least [{rows}, {columns}], got {list(shape)}")
+        down, across = out.stride()
+        by_rows = (across > 0 or columns == 1) and (down > (columns - 1) * across or rows == 1)
+        if not by_rows and rows and columns and not (down > 0 and across > (rows - 1) * down):
+            raise ValueError(f"out must not overlap itself, got strides {out.stride()}")
+        if width > columns:
+            return out[:rows, :columns]
+        return out if height == rows else out[:rows]
+
+    def grouped_result(self, out: torch.Tensor | None, rows: int, groups: int, columns: int) -> torch.Tensor:
+        """As `result`, with an axis of head groups."""
+        if out is None:
+            return torch.empty((rows, groups, columns), dtype=torch.int32, device=self._device)
+        checks.tensor("out", out, ("tokens", groups, "topk"), (torch.int32,), self._device)
+        if out.shape[0] < rows or out.shape[2] < columns:
+            raise ValueError(f"out must be at least [{rows}, {groups}, {columns}], got {list(out.shape)}")
+        out, reach = out[:rows, :, :columns], 0
+        for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+            if size > 1 and stride <= reach and out.numel():
+                raise ValueError(f"out must not overlap itself, got strides {out.stride()}")
+            reach += stride * (size - 1)
+        return out
+
+    def _highest(self, plan: Plan) -> HighestUsed:
+        return device_checks.read_highest(self._backend.config, plan) if self._validate else plan.highest
+
+    def _cache(self, plan: Plan, cache: Cache) -> None:
+        if not isinstance(cache, Cache):
+            raise TypeError(f"cache must come from new_cache or wrap_cache, got {type(cache).__name__}")
+        keys = cache.keys
+        blocks, page_keys, dim = keys.shape
+        fits = page_keys == self._page_keys and dim == self._dim
+        if not fits or keys.dtype != self._key_dtype or keys.device != self._device:
+            checks.tensor("cache.keys", keys, ("blocks", self._page_keys, self._dim), (self._key_dtype,), self._device)
+        if (cache.scales is None) != self._unscaled:
+            wanted, got = ("no scales", "some") if self._unscaled else ("scales", "none")
+            scale_format = self._backend.config.scale_format
+            raise ValueError(f"cache must have {wanted} for scale_format={scale_format!r}, got one with {got}")
+        self._backend.adopt(cache)
+        block, slot = self._highest(plan) if self._validate else plan.highest
+        if block >= cache.num_blocks:
+            raise ValueError(f"block_table must name blocks below the cache's {cache.num_blocks}, got {block}")
+        if slot >= blocks * page_keys:
+            raise ValueError(f"slot_mapping must name slots below the cache's {blocks * page_keys}, got {slot}")

@@ -1,0 +1,1 @@
+"""Reduces a step to rows, from the host's lengths, device tensors or a block list."""

@@ -1,0 +1,1 @@
+"""The kernels for every NVIDIA GPU, in Triton."""

@@ -1,0 +1,186 @@
+"""Scores query rows against paged keys, on tensor cores.
+
+A program holds a few tokens' heads as the columns of one matrix and streams keys past it as the rows, so the sum
+over heads stays within a thread or two. A score depends on its own query and key alone, never on their neighbours.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from dsa_indexer.config import IndexerConfig, decode_tokens
+from dsa_indexer.cuda.pipeline import Operands
+from dsa_indexer.cuda.target import Target
+from dsa_indexer.cuda.triton.formats import decode_fp8
+from dsa_indexer.cuda.triton.jit import INTERPRETED, bound, kernel
+from dsa_indexer.cuda.triton.quantize import as_bytes
+from dsa_indexer.intmath import ceil_div, pow2_ceil
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+PROGRAMS_PER_MULTIPROCESSOR = 32  # enough that the last wave is a small share
+
+
+class TritonScorer:
+    """Scores either the rows of decoding requests or the others, and passes over the rest."""
+
+    def __init__(self, config: IndexerConfig, target: Target, decoding: bool) -> None:
+        heads, dim = max(pow2_ceil(config.num_heads), 16), max(pow2_ceil(config.head_dim), 32)
+        native = target.has_fp8 and config.cache_dtype == "fp8"
+        # Wide operands must fit the 99 KiB of shared memory that the smaller GPUs have.
+        wide = dim * (1 if native else 2) > 256
+        self.tokens = max((64 if wide else 128) // heads, 1)
+        if decoding:
+            self.tokens = min(self.tokens, pow2_ceil(decode_tokens(config)))
+        block = 1024 if INTERPRETED else 32 if wide else 64
+        self._decoding = decoding
+        self._least_span = max(block, 256 if decoding else 512)
+        self._programs = PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors
+        self._constants = {
+            "HEADS": config.num_heads,
+            "HEADS_PADDED": heads,
+            "DIM": config.head_dim,
+            "DIM_PADDED": dim,
+            "PAGE": config.page_keys,
+            "TOKENS": self.tokens,
+            "BLOCK": block,
+            "NATIVE": native,
+            "num_warps": 4,
+            "num_stages": 2 if wide else 3,
+            "maxnreg": 128 if native and not wide else None,  # four programs a multiprocessor, not three
+        }
+
+    def score(self, operands: Operands, rows: range, keys: range, unscored: int, out: torch.Tensor) -> None:
+        """Writes `out[row, key - keys.start]` for each visible key, in rows that see more than `unscored` keys.
+
+        The queries and weights are contiguous.
+        """
+        tiles = ceil_div(len(rows), self.tokens)
+        splits = min(ceil_div(self._programs, tiles), ceil_div(len(keys), self._least_span))
+        _score_kernel[(tiles, splits)](
+            operands.q,
+            operands.weights,
+            operands.request_ids,
+            operands.visible,
+            operands.decoding,
+            int(self._decoding),
+            operands.block_table,
+            operands.block_table.shape[1],
+            as_bytes(operands.keys),
+            operands.keys.stride(0),
+            operands.scales,
+            0 if operands.scales is None else operands.scales.stride(0),
+            operands.keys.shape[0],
+            out,
+            out.stride(0),
+            rows.start,
+            rows.stop,
+            keys.start,
+            keys.stop,
+            unscored,
+            self._least_span,
+            **self._constants,
+        )
+
+
+@triton.jit
+def _load_operand(base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """Values in a dtype that this GPU's tensor cores take."""
+    if NATIVE:
+        base = base.to(tl.pointer_type(tl.float8e4nv))
+    values = tl.load(base + offsets) if mask is None else tl.load(base + offsets, mask, 0.0)
+    if values.dtype == tl.uint8:
+        values = decode_fp8(values)
+    if _INTERPRETED:
+        values = values.to(tl.float32)  # NumPy has no BF16
+    return values
+
+
+@triton.jit
+def _page_of(
+    table_row: tl.tensor, block: tl.tensor, end: tl.tensor, PAGE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The page of a block's keys: one for all where that holds. Past `end`, the request's last."""
+    position = block if PAGE % BLOCK == 0 else block + tl.arange(0, BLOCK)
+    return tl.load(table_row + tl.minimum(position, end - 1).to(tl.uint32) // PAGE)
+
+
+@kernel("q", "keys", "key_page_stride", "scales", "scale_page_stride")
+def _score_kernel(
+    q: tl.tensor,
+    weights: tl.tensor,
+    request_ids: tl.tensor,
+    visible: tl.tensor,
+    decoding: tl.tensor,
+    wants_decoding: tl.int32,
+    block_table: tl.tensor,
+    table_width: tl.int64,
+    keys: tl.tensor,
+    key_page_stride: tl.int64,
+    scales: tl.tensor,
+    scale_page_stride: tl.int64,
+    pages: tl.int32,
+    out: tl.tensor,
+    out_stride: tl.int64,
+    first_row: tl.int32,
+    stop_row: tl.int32,
+    first_key: tl.int32,
+    stop_key: tl.int32,
+    unscored: tl.int32,
+    least_span: tl.int32,
+    HEADS: tl.constexpr,
+    HEADS_PADDED: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_PADDED: tl.constexpr,
+    PAGE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> None:
+    tile_row = first_row + tl.program_id(0) * TOKENS
+    row = tile_row + tl.arange(0, TOKENS)
+    request = tl.load(request_ids + row, row < stop_row, -1)
+    seen = tl.load(visible + row, row < stop_row, 0)
+    mine = tl.load(decoding + row, row < stop_row, 0) == wants_decoding
+    ends = tl.where(mine & (seen > unscored), tl.minimum(seen, stop_key), 0)
+    nearest_start = first_key + tl.program_id(1) * least_span
+    if tl.max(ends) <= nearest_start:
+        return
+
+    column = tl.arange(0, TOKENS * HEADS_PADDED)
+    column_row, head = tile_row + column // HEADS_PADDED, column % HEADS_PADDED
+    vector = column_row.to(tl.int64) * HEADS + head
+    real = (column_row < stop_row) & (head < HEADS)
+    dim = tl.arange(0, DIM_PADDED)[None, :]
+    queries = _load_operand(q, vector[:, None] * DIM + dim, real[:, None] & (dim < DIM), NATIVE)
+    weight = tl.load(weights + vector, real, 0.0)
+    out_rows = out + row.to(tl.int64) * out_stride - first_key
+    lane = tl.arange(0, BLOCK)
+
+    # Nearly always one pass: a tile takes more only where it straddles requests.
+    while tl.max(ends) > nearest_start:
+        current = tl.max(tl.where(ends > nearest_start, request, -1))
+        own_ends = tl.where(request == current, ends, 0)
+        ends -= own_ends
+        end = tl.max(own_ends)
+        # The row's own length sets the split, so a launch sized for a long bound does no more work on a short row.
+        span = tl.maximum(tl.cdiv(end - first_key, tl.num_programs(1) * BLOCK) * BLOCK, least_span)
+        start = first_key + tl.program_id(1) * span
+        table_row = block_table + current.to(tl.int64) * table_width
+        next_page = _page_of(table_row, start, end, PAGE, BLOCK)
+        for block in range(bound(start), bound(tl.minimum(start + span, end)), BLOCK):
+            # Looked up a round early, the page lets the compiler prefetch keys as if they were contiguous.
+            page, next_page = next_page, _page_of(table_row, block + BLOCK, end, PAGE, BLOCK)
+            page = tl.minimum(tl.maximum(page, 0), pages - 1).to(tl.int64)
+            position = block + lane
+            offset = block // BLOCK % (PAGE // BLOCK) * BLOCK + lane if PAGE % BLOCK == 0 else position % PAGE
+            key_offsets = (page * key_page_stride + offset * DIM)[:, None] + dim
+            products = tl.dot(
+                _load_operand(keys, key_offsets, None if DIM == DIM_PADDED else dim < DIM, NATIVE), queries.T
+            )
+            terms = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * weight[None, :]
+            if scales is None and HEADS != HEADS_PADDED:
+                terms = tl.where(real[None, :], terms, 0.0)  # a BF16 key may be infinite, and 0 * inf is NaN
+            score = tl.sum(tl.reshape(terms, (BLOCK, TOKENS, HEADS_PADDED)), 2)
+            if scales is not None:
+                score *= tl.load(scales + page * scale_page_stride + offset)[:, None]
+            tl.store(out_rows[None, :] + position[:, None], score, position[:, None] < own_ends[None, :])

@@ -1,0 +1,284 @@
+"""Exact top-k of rows of any length.
+
+A program takes one segment of a row. If that exceeds a tile, it ranks the maxima of groups of adjacent keys first:
+the best k keys lie in the k best groups, whose members fill one tile again. A row of several segments, or scored in
+several windows, leaves each one's best as a list, and a second kernel ranks those lists together.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from dsa_indexer.cuda.triton.jit import bound, kernel
+from dsa_indexer.cuda.triton.ranking import keep_best, tile_columns
+from dsa_indexer.intmath import ceil_div, pow2_ceil
+
+TILES = (4096, 8192, 16384)
+LEAST_DEPTH = 512
+LEAST_GROUP = 4  # one 16-byte load
+SCORES_PER_WARP = 1024
+MOST_REGISTERS = 128
+# Segments this few and this long are read sooner by a kernel of their own, despite its launch.
+SPREAD_SEGMENTS, SPREAD_KEYS, SPREAD_STEP = 128, 16384, 2048
+
+
+class Workspace(NamedTuple):
+    """Scratch for a chunk's rows. Each tensor is flat, and aligned to 16 bytes."""
+
+    segments: torch.Tensor  # int32, `Selector.segment_words` a row
+    lists: torch.Tensor  # int32, `Selector.list_words` a row
+
+
+class Selector:
+    def __init__(self, topk: int) -> None:
+        self._topk = topk
+        self._depth = max(pow2_ceil(topk), LEAST_DEPTH)
+        self.tiles = [tile for tile in TILES if tile >= 2 * self._depth]
+        self._most_lists = TILES[-1] // self._depth
+
+    def segment_keys(self, tile: int) -> int:
+        group = tile // self._depth
+        return tile * group if group >= LEAST_GROUP else tile
+
+    def distinct_windows(self, widest: int) -> set[int]:
+        """Windows, up to `widest`, that between them launch every variant of the first two kernels."""
+        return {min(keys, widest) for keys in map(self.segment_keys, self.tiles)}
+
+    def kernels(self, keys: int, window: int) -> list[tuple[str, int]]:
+        """The variants that `select` launches for one such row."""
+        tile, segments = self._tiling(window)
+        used = {
+            ("segment", tile): True,
+            ("maxima", tile): _spreads(window, tile, segments),
+            ("merge", 0): self._lists(keys, window),
+        }
+        return [variant for variant, launched in used.items() if launched]
+
+    def widest_window(self, keys: int) -> int:
+        """The most keys to take at once, of rows that see `keys`. Later windows carry a list of their own."""
+        segment = self.segment_keys(TILES[-1])
+        return keys if keys <= self._most_lists * segment else (self._most_lists - 1) * segment
+
+    def segment_words(self, window: int) -> int:
+        tile, segments = self._tiling(window)
+        return segments * (tile + 2 * self._depth)
+
+    def list_words(self, keys: int, window: int) -> int:
+        return 2 * self._depth * self._lists(keys, window)
+
+    def select(
+        self,
+        scores: torch.Tensor,
+        visible: torch.Tensor,
+        keys: int,
+        first_key: int,
+        window: int,
+        workspace: Workspace,
+        out: torch.Tensor,
+    ) -> None:
+        """Takes in one window of `scores`, whose rows are padded to a multiple of 64. Call it on each in order."""
+        rows = out.shape[0]
+        tile, segments = self._tiling(window)
+        lists = self._lists(keys, window)
+        shared = (visible, first_key, first_key + window, self._topk, *workspace, segments, lists, out, *out.stride())
+        group = self.segment_keys(tile) // tile
+        spread = _spreads(window, tile, rows * segments)
+        if spread:
+            steps = ceil_div(min(window, tile * group), SPREAD_STEP)
+            _maxima_kernel[(rows, segments, steps)](
+                scores, scores.stride(0), *shared[:3], workspace.segments, tile, self._depth, group, SPREAD_STEP
+            )
+        _segment_kernel[(rows, segments)](
+            scores, scores.stride(0), int(spread), *shared, GROUP=group, **self._constants(tile)
+        )
+        if lists:
+            _merge_kernel[(rows,)](
+                self.segment_keys(tile), self.segment_words(window), *shared, **self._constants(TILES[-1])
+            )
+
+    def _constants(self, tile: int) -> dict[str, int]:
+        return {"TILE": tile, "DEPTH": self._depth, "num_warps": tile // SCORES_PER_WARP, "maxnreg": MOST_REGISTERS}
+
+    def _tiling(self, window: int) -> tuple[int, int]:
+        tile = next((tile for tile in self.tiles if self.segment_keys(tile) >= window), TILES[-1])
+        return tile, max(ceil_div(window, self.segment_keys(tile)), 1)
+
+    def _lists(self, keys: int, window: int) -> int:
+        lists = self._tiling(window)[1] + (keys > window)
+        return lists if lists > 1 else 0
+
+
+def _spreads(window: int, tile: int, segments: int) -> bool:
+    return window > max(tile, SPREAD_KEYS) and segments <= SPREAD_SEGMENTS
+
+
+@triton.jit
+def _load_tile(scores: tl.tensor, column: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The first `count` scores, then NaN. The mask is rounded up so that loads stay 16 bytes wide."""
+    values = tl.load(scores + column, column < (count + 15) // 16 * 16, float("nan"))
+    return tl.where(column < count, values, float("nan"))
+
+
+@triton.jit
+def _write_maxima(
+    scores: tl.tensor, count: tl.tensor, maxima: tl.tensor, step: tl.tensor, STEP: tl.constexpr, GROUP: tl.constexpr
+) -> None:
+    """Of the `step`-th STEP scores. `tl.max` passes over NaN, so only a wholly empty group is NaN."""
+    group = tl.arange(0, STEP // GROUP)
+    values = _load_tile(
+        scores + step * STEP, group[:, None] * GROUP + tl.arange(0, GROUP)[None, :], count - step * STEP
+    )
+    tl.store(maxima + step * (STEP // GROUP) + group, tl.max(values, 1))
+
+
+@kernel("scores", "score_stride", "segment_space")
+def _maxima_kernel(
+    scores: tl.tensor,
+    score_stride: tl.int64,
+    visible: tl.tensor,
+    first_key: tl.int32,
+    stop_key: tl.int32,
+    segment_space: tl.tensor,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Spreads the reading of a few long rows over the whole GPU."""
+    row, segment, step = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    count = tl.minimum(tl.load(visible + row), stop_key) - first_key - segment * (TILE * GROUP)
+    if count > TILE and count > step * STEP:
+        space = segment_space + (row * tl.num_programs(1) + segment) * (TILE + 2 * DEPTH)
+        maxima = (space + 2 * DEPTH).to(tl.pointer_type(tl.float32))
+        _write_maxima(scores + row * score_stride + segment * (TILE * GROUP), count, maxima, step, STEP, GROUP)
+
+
+@triton.jit
+def _write_row(out: tl.tensor, stride: tl.tensor, positions: tl.tensor, count: tl.tensor, topk: tl.tensor) -> None:
+    rank = tl.arange(0, positions.numel)
+    tl.store(out + rank.to(tl.int64) * stride, tl.where(rank < count, positions, -1), rank < topk)
+
+
+@triton.jit
+def _write_list(
+    row_lists: tl.tensor, lists: tl.tensor, index: tl.tensor, scores: tl.tensor, positions: tl.tensor
+) -> None:
+    """A row's lists are all their scores, then all their positions."""
+    DEPTH: tl.constexpr = positions.numel
+    place = row_lists + index * DEPTH + tl.arange(0, DEPTH)
+    tl.store(place, scores.to(tl.int32, bitcast=True))
+    tl.store(place + lists * DEPTH, positions)
+
+
+@kernel("scores", "score_stride", "segment_space", "list_space")
+def _segment_kernel(
+    scores: tl.tensor,
+    score_stride: tl.int64,
+    has_maxima: tl.int32,
+    visible: tl.tensor,
+    first_key: tl.int32,
+    stop_key: tl.int32,
+    topk: tl.int32,
+    segment_space: tl.tensor,
+    list_space: tl.tensor,
+    segments: tl.int32,
+    lists: tl.int32,
+    out: tl.tensor,
+    out_row_stride: tl.int64,
+    out_column_stride: tl.int64,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    row, segment = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    seen = tl.load(visible + row)
+    start = first_key + segment * (TILE * GROUP)
+    count = tl.minimum(tl.minimum(seen, stop_key) - start, TILE * GROUP)
+    rank = tl.arange(0, DEPTH)
+    out += row * out_row_stride
+    if seen <= topk:
+        if start == 0:
+            _write_row(out, out_column_stride, rank, seen, topk)
+        return
+    if count <= 0:
+        return
+
+    scores += row * score_stride + segment * (TILE * GROUP)
+    columns = segment_space + (row * segments + segment) * (TILE + 2 * DEPTH)
+    groups = columns + DEPTH
+    column = tile_columns(TILE)
+    grouped = GROUP > 1 and count > TILE
+    source, size, chosen = scores, count, columns
+    if grouped:
+        source, size, chosen = (groups + DEPTH).to(tl.pointer_type(tl.float32)), tl.cdiv(count, GROUP), groups
+        if has_maxima == 0:
+            for step in range(bound(tl.cdiv(count, 2 * TILE))):  # as many loads in flight as the registers allow
+                _write_maxima(scores, count, source, step, 2 * TILE, GROUP)
+            tl.debug_barrier()
+    values = _load_tile(source, column, size)
+    floor = tl.min(values)
+    # Groups and then their members go through one copy of the code: in decode, fetching it is much of the time.
+    kept, rounds = 0, 2 if grouped else 1
+    while rounds > 0:
+        kept, floor = keep_best(values, size, topk, floor, chosen)
+        rounds -= 1
+        if GROUP > 1 and rounds > 0:
+            members = tl.load(groups + rank, rank < kept, TILE)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+            values = tl.reshape(_load_tile(scores, members, count), column.shape)
+            size, chosen = kept * GROUP, columns
+            if kept < topk:
+                floor = tl.min(values)
+
+    best = tl.load(columns + rank, rank < kept, 0)
+    if grouped:
+        best = tl.load(groups + best // GROUP, rank < kept, 0) * GROUP + best % GROUP
+    if count == seen:
+        _write_row(out, out_column_stride, best, kept, topk)
+    else:
+        best_scores = tl.load(scores + best, rank < kept, float("nan"))
+        index = segment + (first_key > 0).to(tl.int32)
+        _write_list(list_space + row * lists * (2 * DEPTH), lists, index, best_scores, start + best)
+
+
+@kernel("segment_space", "list_space")
+def _merge_kernel(
+    segment_keys: tl.int32,
+    segment_words: tl.int32,
+    visible: tl.tensor,
+    first_key: tl.int32,
+    stop_key: tl.int32,
+    topk: tl.int32,
+    segment_space: tl.tensor,
+    list_space: tl.tensor,
+    segments: tl.int32,
+    lists: tl.int32,
+    out: tl.tensor,
+    out_row_stride: tl.int64,
+    out_column_stride: tl.int64,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Ranks a row's lists together: into `out` after its last window, else into list 0 for the next."""
+    row = tl.program_id(0).to(tl.int64)
+    seen = tl.load(visible + row)
+    finished_already = (seen <= topk) | (seen <= first_key) | (seen <= tl.minimum(segment_keys, stop_key - first_key))
+    if finished_already:
+        return
+    filled = tl.cdiv(tl.minimum(seen, stop_key) - first_key, segment_keys) + (first_key > 0).to(tl.int32)
+    row_lists = list_space + row * lists * (2 * DEPTH)
+    list_scores = row_lists.to(tl.pointer_type(tl.float32))
+    columns = segment_space + row * segment_words
+    values = _load_tile(list_scores, tile_columns(TILE), filled * DEPTH)
+    kept, _ = keep_best(values, filled * topk, topk, tl.min(values), columns)
+
+    rank = tl.arange(0, DEPTH)
+    best = tl.load(columns + rank, rank < kept, 0)
+    positions = tl.load(row_lists + lists * DEPTH + best)
+    if seen <= stop_key:
+        _write_row(out + row * out_row_stride, out_column_stride, positions, kept, topk)
+    else:
+        best_scores = tl.load(list_scores + best, rank < kept, float("nan"))
+        tl.debug_barrier()  # list 0 is among those just read
+        _write_list(row_lists, lists, 0, best_scores, positions)

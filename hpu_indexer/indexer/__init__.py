@@ -1,0 +1,1 @@
+"""Stores, scores and selects keys in static shapes."""

@@ -1,0 +1,96 @@
+"""The static-shape programs: pure functions of one tile's tensors, with their constants as keywords.
+
+None sees the cache or a caller's tensor, so its graph depends on neither the cache's size nor anyone's strides.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from dsa_indexer.hpu.indexer import selection
+from dsa_indexer.hpu.indexer.numerics import Numerics
+from dsa_indexer.planning.rows import floor_div, iota, take
+
+Tensors = tuple[torch.Tensor, ...]
+Program = Callable[..., Tensors]
+
+
+def quantize_keys(k: torch.Tensor, *, numerics: Numerics) -> Tensors:
+    return numerics.quantize(k)
+
+
+def quantize_queries(q: torch.Tensor, weights: torch.Tensor, *, numerics: Numerics) -> Tensors:
+    return numerics.quantize_queries(q, weights)
+
+
+def open_tile(sheet: torch.Tensor, cursor: torch.Tensor, *, requests: int, rows: int, topk: int) -> Tensors:
+    """Reads the next tile off the sheet, whose lines are (first token, tokens, request).
+
+    Returns each place's token, the place whose result it takes, each line's request, the cursor moved on, and an
+    empty selection. A spare place repeats a real one, so that writing the whole tile back changes no other row.
+    """
+    lines = sheet.index_select(0, cursor + iota(requests, sheet))
+    offset = iota(rows, sheet)[None, :]
+    real = (offset < lines[:, 1:2]).view(-1)
+    place = iota(requests * rows, sheet)
+    source = torch.where(real, place, torch.where(real, place, 0).amax(0, keepdim=True))
+    tokens = take(lines[:, 0:1] + offset, source)
+    best_scores = torch.full((requests * rows, topk), torch.nan, dtype=torch.float32, device=sheet.device)
+    best_positions = torch.zeros((requests * rows, topk), dtype=torch.int32, device=sheet.device)
+    return tokens, source, lines[:, 2:3].clone(), cursor + requests, best_scores, best_positions, cursor * 0
+
+
+def score_span(q: torch.Tensor, weights: torch.Tensor, *pages: torch.Tensor, numerics: Numerics, piece: int) -> Tensors:
+    return (numerics.score(q, weights, piece, *pages).flatten(0, 1),)
+
+
+def select_span(
+    best_scores: torch.Tensor,
+    best_positions: torch.Tensor,
+    first_key: torch.Tensor,
+    visible: torch.Tensor,
+    scores: torch.Tensor,
+) -> Tensors:
+    """Merges a span's scores, which it overwrites, into the selection so far."""
+    keys = scores.shape[1]
+    scores.masked_fill_(iota(keys, scores)[None, :] >= (visible - first_key)[:, None], torch.nan)
+    return *selection.merge(best_scores, best_positions, scores, first_key), first_key + keys
+
+
+def sweep_span(
+    best_scores: torch.Tensor,
+    best_positions: torch.Tensor,
+    first_key: torch.Tensor,
+    visible: torch.Tensor,
+    *operands: torch.Tensor,
+    numerics: Numerics,
+    piece: int,
+) -> Tensors:
+    """Both of the above as one graph, whose scores are then a temporary and not an output that it keeps."""
+    (scores,) = score_span(*operands, numerics=numerics, piece=piece)
+    return select_span(best_scores, best_positions, first_key, visible, scores)
+
+
+def close_tile(
+    best_scores: torch.Tensor, best_positions: torch.Tensor, visible: torch.Tensor, source: torch.Tensor
+) -> Tensors:
+    topk = best_scores.shape[1]
+    column = iota(topk, visible)[None, :]
+    listed = torch.where(column < visible[:, None], column, -1)
+    selected = best_positions.masked_fill(best_scores.isnan(), -1)
+    return (torch.where(visible[:, None] <= topk, listed, selected).index_select(0, source),)
+
+
+def physical_slots(
+    indices: torch.Tensor,
+    request_ids: torch.Tensor,
+    block_table: torch.Tensor,
+    table_blocks: torch.Tensor,
+    block_stride: torch.Tensor,
+    *,
+    page_keys: int,
+) -> Tensors:
+    columns = floor_div(indices, page_keys)
+    valid = (indices >= 0) & (columns < table_blocks) & (request_ids >= 0)[:, None]
+    blocks = take(block_table, torch.where(valid, request_ids[:, None] * block_table.shape[1] + columns, 0))
+    return (torch.where(valid & (blocks >= 0), blocks * block_stride + (indices - columns * page_keys), -1),)

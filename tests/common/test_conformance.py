@@ -1,0 +1,34 @@
+"""The cases of `dsa-indexer check`, on every back end."""
+
+import pytest
+
+from dsa_indexer import Indexer
+from dsa_indexer.scripts.check.command import CASES
+from dsa_indexer.scripts.check.subject import NotApplicable, Subject
+from tests.support import backends
+from tests.support.gaudi.audit import gaudi_audit
+from tests.support.gaudi.stand_in import gaudi_stand_in
+
+ON_THE_STAND_IN = [
+    pytest.param(case, marks=pytest.mark.slow) if case == "serving.nothing_compiles_after_warmup" else case
+    for case in CASES
+]
+
+
+@pytest.mark.parametrize("where", backends.ALL)
+@pytest.mark.parametrize("case", CASES)
+def test_case(case, where):
+    run(case, where)
+
+
+@pytest.mark.parametrize("case", ON_THE_STAND_IN)
+def test_case_on_a_stand_in_for_gaudi_2(case):
+    with gaudi_stand_in("GAUDI2"), gaudi_audit():
+        run(case, {})
+
+
+def run(case, where):
+    try:
+        CASES[case](Subject(lambda config: Indexer(config, **where)))
+    except NotApplicable as reason:
+        pytest.skip(str(reason))

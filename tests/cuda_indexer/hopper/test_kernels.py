@@ -1,0 +1,331 @@
+"""The Hopper kernels: on an H100, and in emulation where there is no GPU."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dsa_indexer import Indexer, IndexerConfig, reference
+from dsa_indexer.cuda import choice, target
+from dsa_indexer.cuda.hopper import compiler, selection, source
+from dsa_indexer.intmath import round_up
+from dsa_indexer.scripts.check import subject
+from dsa_indexer.scripts.check.command import CASES
+from dsa_indexer.scripts.support import verify
+from dsa_indexer.scripts.support.scene import PLAN_KINDS, Scene
+from tests.cuda_indexer.hopper import emulated_hopper
+
+FP8 = torch.float8_e4m3fn
+K = 1024
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=["emulated", "sm_90"])
+def device(request, monkeypatch):
+    monkeypatch.delenv(choice.VARIABLE, raising=False)
+    if request.param == "cuda":
+        if torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("needs sm_90")
+    elif not os.environ.get("TRITON_INTERPRET") or not shutil.which("g++"):
+        pytest.skip("the emulation needs g++, and Triton's interpreter for slots")
+    else:
+        emulated_hopper.emulate(monkeypatch)
+    return request.param
+
+
+def hopper(device, **fields):
+    indexer = Indexer(IndexerConfig(**{"num_heads": 32, "block_size": 64, **fields}), device, "cuda")
+    assert "Hopper kernels on sm_90" in indexer.reason
+    return indexer
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_conformance(case, device):
+    if case == "scoring.head_counts" and device == "cpu":
+        pytest.skip("most of these are Triton's, and slow in its interpreter")
+    under_test = subject.Subject(lambda config: Indexer(config, device, "cuda"), heads=32, dim=128)
+    assert "Hopper kernels on sm_90" in under_test.default.reason
+    try:
+        CASES[case](under_test)
+    except subject.NotApplicable as reason:
+        pytest.skip(str(reason))
+
+
+def scores_like(pattern, length):
+    random = torch.Generator().manual_seed(length)
+    normal, position = torch.randn(length, generator=random), torch.arange(length)
+    bits = torch.randint(-(2**31), 2**31, (length,), generator=random).int()
+    sampled = position % source.SAMPLE_STRIDE == 0
+    return {
+        "normal": normal,
+        "clustered": 1000 + normal / 100,
+        "tied": normal.round(),
+        "repeated": normal[position % (length // 3 + 1)],
+        "half tied": (normal + 2).clamp(max=0) + (position % 70 == 0) * normal.abs(),
+        "close ties, misleading": torch.where(sampled, -normal.abs(), 1000 + normal.sign() / 2**13),
+        "equal": torch.zeros(length).copysign(normal),
+        "two values": (position % 17 == 3).float(),
+        "rising": position.float(),
+        "falling": -position.float(),
+        "any bits": bits.view(torch.float32),
+        "mostly NaN": torch.where(position % 997 == 5, normal, torch.nan),
+        "all NaN": normal * torch.nan,
+        "infinite": normal.sign() * torch.inf * torch.where(position % 50 == 0, 1, -normal.sign()),
+        "high where sampled": normal + 3 * sampled,
+        "low where sampled": normal - 3 * sampled,
+        "NaN where sampled": torch.where(sampled, torch.nan, normal),
+    }[pattern]
+
+
+PATTERNS = [
+    *("normal", "clustered", "tied", "equal", "two values", "rising", "falling", "any bits", "mostly NaN", "all NaN"),
+    *(
+        "infinite",
+        "high where sampled",
+        "low where sampled",
+        "NaN where sampled",
+        "repeated",
+        "half tied",
+        "close ties, misleading",
+    ),
+]
+
+
+def select_directly(device, scores, lengths, topk, window, blocks, threads):
+    pipeline = hopper(device, topk=topk)._backend._pipeline
+    depth = selection.HopperSelector(topk).depth if len(scores) > window else 0
+    stride = source.SAMPLE_STRIDE
+    sample_start = round_up(window, 64) + depth // stride
+    space = torch.full((len(lengths), 2 * depth + sample_start + round_up(window, 64) // stride), 1e30, device=device)
+    visible = torch.tensor(lengths, dtype=torch.int32, device=device)
+    out = torch.full((len(lengths), topk), -2, dtype=torch.int32, device=device)
+    grid, bitmap_words = selection.cluster_grid(len(lengths), window + depth, blocks, threads)
+    launcher = pipeline._launcher
+    for first in range(0, len(scores), window):
+        part = scores[first : first + window]
+        space[:, 2 * depth : 2 * depth + len(part)] = part
+        space[:, 2 * depth + sample_start :][:, : len(part[::stride])] = part[::stride]
+        with launcher:
+            addresses = space[:, 2 * depth :].data_ptr(), visible.data_ptr(), out.data_ptr()
+            sizes = first, first + len(part), topk, depth, bitmap_words, sample_start
+            launcher.launch("select_best", grid, (*addresses, space.stride(0), *out.stride(), *sizes))
+    return out.cpu()
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_selection_in_every_size_of_block_cluster_and_window(pattern, device):
+    cases = [
+        (2048, 5001, 5001, 1, 256),
+        (2048, 40003, 40003, 1, 512),
+        (4096, 70001, 70001, 1, 1024),
+        (2048, 33002, 33002, 4, 1024),
+        (2048, 70001, 70001, 8, 256),
+        (1000, 30001, 9216, 2, 1024),
+        (2048, 4500, K, 1, 256),
+        (1, 9000, 9000, 2, 1024),
+    ]
+    if device == "cuda":
+        cases += [(topk, K * K, K * K, blocks, 1024) for topk, blocks in ((2048, 1), (4096, 8))]
+        cases += [(512, 128 * K, 128 * K, 8, 1024), (2048, 300001, 128 * K, 8, 1024), (63, 30000, 30000, 1, 256)]
+    for topk, keys, *shape in cases:
+        scores = scores_like(pattern, keys)
+        lengths = [keys, keys // 5] if device == "cpu" else [keys, keys // 5, topk + 1, topk, 0, *[keys] * 40]
+        out = select_directly(device, scores, lengths, topk, *shape)
+        for row, length in enumerate(lengths[:5]):
+            expected = reference.top_positions(scores[:length], topk).tolist()
+            assert out[row].tolist() == expected + [-1] * (topk - len(expected)), (topk, keys, shape, row)
+        assert (out[5:] == out[0]).all()
+
+
+def test_selection_of_mixed_patterns(device):
+    @settings(max_examples=60)
+    @given(
+        patterns=st.tuples(*[st.sampled_from(PATTERNS)] * 2),
+        period=st.sampled_from([2, 16, 128, 256, 5000]),
+        topk=st.one_of(st.integers(1, source.LIST), st.sampled_from([512, 2048, source.LIST])),
+        more=st.one_of(st.integers(1, 9), st.integers(1, 50 * K)),
+        windows=st.integers(1, 3),
+        blocks=st.sampled_from([1, 2, 8]),
+    )
+    def check(patterns, period, topk, more, windows, blocks):
+        keys = topk + more
+        scores = torch.where(torch.arange(keys) % period < period / 8, *(scores_like(each, keys) for each in patterns))
+        window = min(keys, round_up(keys // windows + 1, K))
+        expected = reference.top_positions(scores, topk).tolist()
+        (row,) = select_directly(device, scores, [keys], topk, window, blocks, 256).tolist()
+        assert row == expected + [-1] * (topk - len(expected))
+
+    check()
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize(
+    ("topk", "keys", "blocks", "threads"),
+    [
+        (2048, 2050, 1, 256),
+        (2048, 8191, 1, 256),
+        (512, 30001, 1, 256),
+        (4096, 70001, 1, 512),
+        (2048, 128 * K, 8, 256),
+        (512, 300001, 2, 256),
+    ],
+)
+def test_ordinary_scores_take_the_short_way(topk, keys, blocks, threads, device):
+    for pattern in ("normal", "clustered", "rising", "equal"):
+        select_directly(device, scores_like(pattern, keys), [keys, keys - 1], topk, keys, blocks, threads)
+        assert emulated_hopper.narrowed(32) == (pattern == "equal"), pattern
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize(("heads", "rows", "budget"), [(32, 1, 512), (64, 1, 0.1), (32, 3, 512), (64, 3, 512)])
+def test_the_scorers_write_a_sample_that_holds(heads, rows, budget, device):
+    indexer = hopper(device, num_heads=heads, topk=512, max_model_len=40 * K, max_scratch_mb=budget)
+    scene = Scene(indexer, [40 * K - 5]).fill()
+    plan, (q, weights) = scene.plan("host", [rows]), scene.queries(rows)
+    assert (plan.schedule.launches[0].window < 20 * K + 1) == (budget < 1)
+    indices = indexer.select(plan, q, weights, scene.cache)
+    assert not emulated_hopper.narrowed(heads)
+    scene.check(plan, [rows], q, weights, indices)
+
+
+@given(
+    rows=st.integers(1, 8 * K),
+    keys=st.integers(0, selection.WIDEST_WINDOW + source.LIST),
+    only_decodes=st.booleans(),
+)
+def test_every_selection_grid_fits(rows, keys, only_decodes):
+    grid, bitmap_words = selection.choose_grid(
+        rows, keys, only_decodes, 132, lambda grid: 132 * K // (grid[1] * grid[2])
+    )
+    _, blocks, threads, shared = grid
+    assert blocks <= threads // 32  # a warp fetches each block's list
+    assert shared <= source.MOST_SHARED_BYTES
+    assert 32 * bitmap_words >= max(keys / blocks, min(keys, 32 * threads))
+
+
+@pytest.mark.parametrize("heads", source.HEAD_COUNTS)
+def test_ragged_steps_are_shared_out_whole(heads, device):
+    @settings(max_examples=3 if device == "cpu" else 12)
+    @given(st.lists(st.tuples(st.integers(0, 140), st.integers(1, 1300)), min_size=2, max_size=4), st.integers(0, 2))
+    def check(requests, spare):
+        scene = Scene(indexer, [rows + context for rows, context in requests]).fill()
+        scene.check_step(PLAN_KINDS[spare % 2], [rows for rows, _ in requests], spare)
+
+    indexer = hopper(device, num_heads=heads, topk=600, max_model_len=2 * K, max_num_batched_tokens=K)
+    check()
+
+
+def test_more_rows_than_a_round(device):
+    indexer = hopper(device, num_heads=64, topk=1020, max_model_len=2 * K)
+    Scene(indexer, [1030, 1100]).fill().check_step("host", [1030, 9])
+
+
+@pytest.mark.parametrize("kind", PLAN_KINDS)
+def test_windows(kind, device):
+    indexer = hopper(device, topk=100, max_model_len=8 * K, max_scratch_mb=0.02)
+    scene = Scene(indexer, [7001, 1025, 100, 2048]).fill()
+    assert any(launch.window < launch.keys for launch in scene.plan(kind, [2, 1, 1, 1]).schedule.launches)
+    scene.check_step(kind, [2, 1, 1, 1], spare=1)
+
+
+@pytest.mark.parametrize("scale_format", ["ue8m0", "fp32"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_strided_inputs_of_every_dtype(dtype, scale_format, device):
+    indexer = hopper(device, topk=16, scale_format=scale_format)
+    scene = Scene(indexer, [70])
+    scene.fill([scene.random(70, 257, dtype=dtype)[:, 1::2]])
+    plan = scene.plan("host", [3])
+    for q in (scene.random(3, 32, 128, dtype=dtype), scene.random(3, 32, 128, dtype=FP8)):
+        weights = scene.random(32, 3, dtype=dtype).T
+        expected = indexer.select(plan, q, weights.float().contiguous(), scene.cache)
+        scene.check(plan, [3], q, weights, expected)
+        for strided in (q, q.permute(2, 1, 0).contiguous().permute(2, 1, 0)):
+            out = torch.empty((16, 3), dtype=torch.int32, device=device).T
+            assert torch.equal(indexer.select(plan, strided, weights, scene.cache, out=out), expected)
+
+
+@pytest.mark.parametrize(("page_keys", "stride"), [(64, 8448), (64, 3 * 8704), (2, 264), (48, 6340)])
+def test_vllms_layout_aligned_or_not(page_keys, stride, device):
+    indexer = hopper(device, topk=16, block_size=page_keys)
+    blocks, page_bytes = 200 // page_keys + 2, 132 * page_keys
+    memory = torch.full((blocks, stride), 0x7F, dtype=torch.uint8, device=device)  # NaN as FP8
+    scene = Scene(indexer, [201], cache=indexer.wrap_cache(memory[:, :page_bytes].unflatten(1, (page_keys, 132))))
+    scene.fill().check_step("host", [2])
+    stored = verify.stored_keys(scene.cache, scene.table[0], 201)
+    assert torch.equal(stored.values.view(torch.uint8), scene.keys[0].values.view(torch.uint8))
+    assert (memory[:, page_bytes:] == 0x7F).all()
+
+
+def test_more_rows_than_one_launch_scores(device, monkeypatch):
+    indexer = hopper(device, topk=16)
+    scene = Scene(indexer, [90]).fill()
+    pipeline = indexer._backend._pipeline
+    pipeline._any_scorer = pipeline._any_scorer._replace(most_rows=10)
+    scene.check_step("host", [25])
+
+
+def test_more_decodes_than_one_launch_scores(device):
+    requests = source.DECODING_THREADS // 3 + 2
+    indexer = hopper(device, topk=16, num_speculative_tokens=2, max_num_seqs=requests)
+    Scene(indexer, [10 + request % 40 for request in range(requests)]).fill().check_step("host", [3] * requests)
+
+
+@pytest.mark.parametrize(("heads", "tokens", "page_keys"), [(64, 1, 64), (64, 4, 16), (32, 1, 48), (32, 7, 256)])
+def test_decodes_get_the_bits_that_a_prefill_gets(heads, tokens, page_keys, device, monkeypatch):
+    indexer = hopper(device, num_heads=heads, topk=100, block_size=page_keys, num_speculative_tokens=tokens - 1)
+    longest = 50_000 if device == "cpu" else 130_000  # more than 32 steps for a block
+    scene = Scene(indexer, [longest if tokens == 1 else 2001, 101, 7, 193, 1500, 600]).fill()
+    query_lens = [tokens, tokens, 1, max(tokens - 1, 1), 0, tokens]
+    rows, plan = sum(query_lens), scene.plan("host", query_lens)
+    q, weights = scene.queries(rows + 9)
+    pipeline = indexer._backend._pipeline
+    assert pipeline._decode_scorer.kernel == "score_decodes"
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "_any_scorer", None)
+        scene.check(plan, query_lens, q, weights, indexer.select(plan, q[:rows], weights[:rows], scene.cache))
+        alone = indexer.scores(plan, q[:rows], weights[:rows], scene.cache)
+    monkeypatch.setattr(pipeline, "_decode_scorer", None)
+    mixed = indexer.scores(scene.plan("host", [*query_lens[:-1], tokens + 9]), q, weights, scene.cache)
+    assert torch.equal(alone[: rows - tokens].view(torch.int32), mixed[: rows - tokens].view(torch.int32))
+
+
+def test_the_decoding_kernel_takes_rows_of_any_step(device):
+    indexer = hopper(device, num_heads=64, topk=300)
+    pipeline = indexer._backend._pipeline
+    pipeline._any_scorer = pipeline._decode_scorer
+    Scene(indexer, [310, 900]).fill().check_step("host", [21, 9], spare=2)
+
+
+@pytest.mark.parametrize(
+    ("capability", "fields", "variable", "said"),
+    [
+        ((9, 0), {}, "", "Hopper kernels on sm_90"),
+        ((9, 0), {}, "triton", "Triton kernels on sm_90, FP8 tensor cores (not the Hopper kernels: DSA_INDEXER_CUDA"),
+        (
+            (9, 0),
+            {"num_heads": 16},
+            "auto",
+            "not the Hopper kernels: they need an FP8 cache, and 32 or 64 heads of 128",
+        ),
+        ((9, 0), {"cache_dtype": "bf16"}, "", "not the Hopper kernels: they need an FP8 cache"),
+        ((10, 0), {}, "", "Triton kernels on sm_100"),
+    ],
+)
+def test_dispatch_says_what_it_chose(capability, fields, variable, said, monkeypatch):
+    monkeypatch.setattr(target, "describe", lambda device: target.for_capability(capability, 132))
+    monkeypatch.setattr(compiler, "absence", lambda: None)
+    monkeypatch.setenv(choice.VARIABLE, variable)
+    assert said in Indexer(IndexerConfig(**fields), "cpu", "cuda").reason
+
+
+def test_kernels_that_were_asked_for_are_not_replaced(monkeypatch):
+    monkeypatch.setattr(target, "describe", lambda device: target.for_capability((9, 0), 132))
+    monkeypatch.setattr(compiler, "absence", lambda: "cuda-core is not installed")
+    monkeypatch.setenv(choice.VARIABLE, "hopper")
+    with pytest.raises(ValueError, match="asks for the Hopper kernels, but cuda-core is not installed"):
+        Indexer(IndexerConfig(), "cpu", "cuda")
+    monkeypatch.setenv(choice.VARIABLE, "fast")
+    with pytest.raises(ValueError, match=r"DSA_INDEXER_CUDA_KERNELS must be .*'triton'"):
+        Indexer(IndexerConfig(), "cpu", "cuda")

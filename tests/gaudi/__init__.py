@@ -1,1 +1,0 @@
-"""Tests that stand in for a Gaudi card."""

@@ -1,0 +1,69 @@
+"""How much reaches the matmul and `topk`, at DeepSeek V3.2's geometry and the default budget."""
+
+import dataclasses
+
+import pytest
+
+from dsa_indexer import Indexer, IndexerConfig
+from tests.support.gaudi import steps
+from tests.support.gaudi.stand_in import gaudi_stand_in
+from tests.support.gaudi.work import without_data, work_of_select
+
+CONTEXT = 131072
+
+
+def measure(kind, query_lens, seq_lens, topk=2048):
+    """The elements that reach `topk` and the pairs that are scored, each for one visible key."""
+    config = IndexerConfig(topk=topk, max_scratch_mb=512)
+    with gaudi_stand_in():
+        indexer = Indexer(config, compile=False)
+        plan = steps.make_plan(indexer, kind, query_lens, seq_lens, steps.shuffled_table(config))
+        work = work_of_select(indexer, plan)
+    assert work.products == config.num_heads * indexer._backend.scored_pairs(plan)
+    visible = int(plan.visible.sum())
+    return work.topk_elements / visible, work.products / config.num_heads / visible
+
+
+@pytest.mark.parametrize("topk", [2048, 512])
+@pytest.mark.parametrize(
+    ("kind", "query_lens", "seq_lens"),
+    [
+        ("host", [256], [CONTEXT]),
+        ("host", [1], [CONTEXT]),
+        ("host", [1] * 32, [CONTEXT - 999 * request for request in range(32)]),
+        ("device", [256], [CONTEXT]),
+        ("device", [1] * 32, [CONTEXT] * 32),
+        ("blocks", [1] * 32, [CONTEXT] * 32),
+    ],
+)
+def test_at_most_half_of_the_visible_keys_reach_topk(kind, query_lens, seq_lens, topk):
+    ranked, scored = measure(kind, query_lens, seq_lens, topk)
+    assert 0 < ranked <= 0.5
+    assert 1 <= scored <= 1.25
+
+
+@pytest.mark.parametrize(("kind", "share"), [("host", 0.25), ("blocks", 0.6)])
+def test_decode_follows_the_sum_of_lengths(kind, share):
+    """A block plan selects for the worst split of its list, so it saves less at `topk` than at the matmul."""
+    seq_lens = [4096] * 15 + [CONTEXT] + [4096] * 16
+    padded_to_longest = len(seq_lens) * CONTEXT / sum(seq_lens)
+    ranked, scored = measure(kind, [1] * 32, seq_lens)
+    ranked_if_all_long, _ = measure(kind, [1] * 32, [CONTEXT] * 32)
+    assert scored <= 1.25
+    assert ranked <= share * ranked_if_all_long * padded_to_longest
+
+
+def test_what_hpu_graphs_keep_after_warm_up():
+    """Beside the budget, and for good: each graph's last inputs and its outputs."""
+    config = IndexerConfig(max_scratch_mb=512)
+    with gaudi_stand_in() as card:
+        indexer = Indexer(config)
+        plans = [
+            dataclasses.replace(indexer.plan([], [], steps.ints([[0]]), step.tokens), schedule=step.schedule)
+            for step in indexer._backend.warmup_steps([])
+            if step.tokens == 1 or step.schedule.launches.scored[0][0] == (1, 1)
+        ]
+        with without_data(indexer, config.max_num_batched_tokens) as (cache, *inputs):
+            for plan in plans:
+                steps.run_layer(indexer, plan, cache, *(rows[: plan.padded_tokens] for rows in inputs))
+    assert 0 < card.kept_bytes <= 320 << 20

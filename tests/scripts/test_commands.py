@@ -1,0 +1,80 @@
+"""`check` and `bench`, as a user runs them."""
+
+import json
+
+import pytest
+
+from dsa_indexer import Indexer
+from dsa_indexer.hpu.indexer import selection
+from dsa_indexer.scripts.bench import shapes
+from dsa_indexer.scripts.cli import main
+
+
+@pytest.fixture
+def small_shapes(monkeypatch):
+    monkeypatch.setattr(shapes, "for_cpu", lambda: [shapes.prefill(4, 4096), shapes.decode(2, 2, 4096)])
+    monkeypatch.setattr("dsa_indexer.scripts.support.timing.MOST_REPEATS", 3)
+
+
+@pytest.fixture
+def worst_keys_win(monkeypatch):
+    merge = selection.merge
+    monkeypatch.setattr(
+        selection, "merge", lambda best, positions, scores, first: merge(best, positions, -scores, first)
+    )
+
+
+def test_check_reports_each_case(capsys):
+    assert main(["check", "--device", "cpu", "--only", "selection", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["environment"]["backend"] == "hpu"
+    assert report["passed"] == len(report["cases"]) == 7
+
+
+@pytest.mark.usefixtures("worst_keys_win")
+def test_check_fails_a_wrong_indexer(capsys):
+    assert main(["check", "--device", "cpu", "--only", "selection"]) == 1
+    report = capsys.readouterr().out
+    assert "from column 1, expected [1, 3], got [2, 3]" in report
+    assert report.endswith("1 passed, 6 failed, 0 skipped\n")  # strides are checked against the indexer itself
+
+
+def test_check_goes_on_after_a_crash(capsys, monkeypatch):
+    monkeypatch.setattr(Indexer, "select", lambda *inputs, **more: 1 / 0)
+    assert main(["check", "--device", "cpu", "--only", "selection"]) == 1
+    assert capsys.readouterr().out.count("ZeroDivisionError") == 7
+
+
+@pytest.mark.usefixtures("small_shapes")
+def test_bench_times_us_beside_torch_topk(capsys):
+    assert main(["bench", "--device", "cpu", "--heads", "4", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [list(result["microseconds"]) for result in report["results"]] == [
+        ["dsa-indexer", "einsum + torch.topk"]
+    ] * 2
+    ours, theirs = report["results"][0]["microseconds"].values()
+    assert report["speedups"][0]["geometric_mean"] == pytest.approx(theirs / ours, abs=1e-3)
+
+
+@pytest.mark.usefixtures("small_shapes", "worst_keys_win")
+def test_bench_times_no_wrong_result(capsys):
+    assert main(["bench", "--device", "cpu", "--heads", "4"]) == 1
+    output = capsys.readouterr()
+    assert ("prefill" in output.out, "wrong result" in output.err) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", "--only", "nothing like it"], "--only must be part of a case's name"),
+        (["check", "--device", "tpu"], "device must be"),
+        (["bench", "--suite", "mixed"], "--suite mixed needs --trace"),
+        (["bench", "--only", "nothing like it"], "--only must be part of a shape's name"),
+        (["bench", "--suite", "decode", "--only", "tied"], "in --suite, such as 'decode"),
+        (["bench", "--plot", "no such folder/speed.png"], "--plot must be in a folder that exists"),
+        (["bench", "--backend", "reference"], "the reference is not built for speed"),
+    ],
+)
+def test_bad_flags(arguments, message, capsys):
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err

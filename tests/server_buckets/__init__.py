@@ -1,1 +1,0 @@
-"""Tests of the buckets for a Gaudi server."""

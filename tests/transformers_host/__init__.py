@@ -1,1 +1,0 @@
-"""The transformers integration, against whichever release of transformers is on the path."""

@@ -1,0 +1,196 @@
+"""The cache folder's manifest, and the command that fills it."""
+
+import errno
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+from dsa_indexer.scripts.cli import main
+from dsa_indexer.scripts.warmup import command
+from dsa_indexer.warmup.cache_dir import DamagedManifest, WarmupCache, cache_environment
+from tests.support.paths import DATA
+
+FACTS = {"config": {"topk": 8, "pad": True}, "buckets": (128, 256), "chip": "GAUDI2"}
+
+
+@pytest.fixture
+def notices():
+    return []
+
+
+@pytest.fixture
+def folder(tmp_path, notices):
+    (tmp_path / "notes.txt").write_text("the user's own")
+    yield WarmupCache(tmp_path, notices.append)
+    assert (tmp_path / "notes.txt").read_text() == "the user's own"
+
+
+def fill(folder, facts=FACTS, then=None):
+    with folder.filling(facts, "indexer"):
+        (folder.directory / "a.recipe").write_text("compiled")
+        if then:
+            raise then
+
+
+def test_staleness_names_the_field(folder):
+    assert "does not exist" in folder.staleness(FACTS, "indexer")[0]
+    fill(folder)
+    assert folder.staleness(FACTS, "indexer") == []
+    assert folder.staleness({**FACTS, "config": {"topk": 16, "pad": True}, "chip": "GAUDI3"}, "indexer") == [
+        "config.topk: the cache has 8, this needs 16",
+        'chip: the cache has "GAUDI2", this needs "GAUDI3"',
+    ]
+    (folder.directory / "a.recipe").unlink()
+    assert folder.staleness(FACTS, "indexer") == ["files: the cache has lost 1 of its 1, such as a.recipe"]
+
+
+@pytest.mark.parametrize("path", ["b.metadata", "rank0/b.recipe", "triton/key/b.cubin", "inductor/fxgraph/b"])
+def test_other_files_neither_hide_a_loss_nor_count_as_one(folder, path):
+    compiled, log = folder.directory / path, folder.directory / "server.log"
+    compiled.parent.mkdir(parents=True, exist_ok=True)
+    compiled.touch()
+    log.touch()
+    fill(folder)
+    log.unlink()
+    assert folder.staleness(FACTS, "indexer") == []
+    compiled.unlink()
+    log.touch()
+    with folder.filling({"chip": "B"}, "indexer"):
+        (folder.directory / "later.recipe").touch()
+    assert folder.staleness(FACTS, "indexer") == [f"files: the cache has lost 1 of its 2, such as {path}"]
+
+
+def test_a_manifest_of_version_1_opens(folder):
+    folder.manifest_path("indexer").write_bytes((DATA / "manifest_v1.json").read_bytes())
+    assert folder.staleness(FACTS, "indexer") == ["files: the cache had 1 when filled, and now has 0"]
+    (folder.directory / "a.recipe").touch()
+    assert folder.staleness(FACTS, "indexer") == []
+
+
+def test_a_killed_run_resumes_and_spoils_no_earlier_one(folder, notices):
+    fill(folder)
+    program = """
+import os, signal, sys
+from dsa_indexer.warmup.cache_dir import WarmupCache
+with WarmupCache(sys.argv[1]).filling({"chip": "GAUDI3"}, "indexer"):
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+    assert subprocess.run([sys.executable, "-c", program, folder.directory], check=False).returncode == -9
+    assert folder.staleness(FACTS, "indexer") == []
+    assert folder.staleness({"chip": "GAUDI3"}, "indexer") == ["complete: the run that was filling it has not finished"]
+    fill(folder, {"chip": "GAUDI3"})
+    assert notices[0].startswith("Resuming")
+    assert folder.staleness({"chip": "GAUDI3"}, "indexer") == []
+
+
+def test_a_second_run_waits_for_the_first(folder):
+    waiting = threading.Event()
+    second = threading.Thread(target=fill, args=(WarmupCache(folder.directory, lambda _: waiting.set()), {"chip": "B"}))
+    with folder.filling(FACTS, "indexer"):
+        second.start()
+        assert waiting.wait(30)
+        assert not (folder.directory / "a.recipe").exists()
+    second.join()
+    assert folder.staleness(FACTS, "indexer") == folder.staleness({"chip": "B"}, "indexer") == []
+
+
+def test_a_full_disk_loses_nothing(folder, monkeypatch):
+    fill(folder)
+    manifest, full = folder.manifest_path("indexer").read_bytes(), OSError(errno.ENOSPC, "No space left on device")
+
+    def fail(descriptor):
+        raise full
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fail)
+        with pytest.raises(OSError, match=r"is full\. What was compiled is kept"):
+            fill(folder, {"chip": "B"})
+    assert folder.manifest_path("indexer").read_bytes() == manifest
+    assert not list(folder.directory.glob("*.tmp"))
+    with pytest.raises(OSError, match="is full"):
+        fill(folder, {"chip": "B"}, then=full)
+    assert folder.staleness({"chip": "B"}, "indexer")[0].startswith("complete")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        b"",
+        b'{"format": "dsa-ind',
+        b"\xff\xfe\x00",
+        b"[]",
+        b'{"format": "dsa-indexer warmup manifest", "version": 1, "entries": [1]}',
+    ],
+)
+def test_a_damaged_manifest_is_set_aside(folder, notices, damage):
+    folder.manifest_path("indexer").write_bytes(damage)
+    with pytest.raises(DamagedManifest):
+        folder.staleness(FACTS, "indexer")
+    fill(folder)
+    assert "is damaged" in notices[0]
+    assert (folder.directory / "dsa-indexer.indexer.json.damaged-1").read_bytes() == damage
+    assert folder.staleness(FACTS, "indexer") == []
+
+
+def test_a_later_format_is_left_alone(folder):
+    text = '{"format": "dsa-indexer warmup manifest", "version": 2}'
+    folder.manifest_path("indexer").write_text(text)
+    with pytest.raises(ValueError, match="has format version 2"):
+        fill(folder)
+    assert folder.manifest_path("indexer").read_text() == text
+
+
+def test_gaudi_is_never_told_to_wipe_the_folder():
+    assert cache_environment("/a b")["PT_HPU_RECIPE_CACHE_CONFIG"] == "/a b,false,40960"
+    with pytest.raises(ValueError, match="no comma"):
+        cache_environment("/a,true")
+
+
+def test_inductor_is_given_no_path_that_it_would_split(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    assert main(["warmup", "--cache-dir", str(tmp_path / "a b"), "--device", "cpu"]) == 2
+    assert "must have no space" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_each_of_a_models_ratios_is_warmed(tmp_path, monkeypatch):
+    model, warmed = tmp_path / "config.json", []
+    model.write_text(
+        json.dumps({"index_n_heads": 2, "index_head_dim": 32, "index_topk": 8, "compress_ratios": [0, 2, 2]})
+    )
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(command, "warm_up", lambda indexer, *_: warmed.append(indexer.config.compress_ratio))
+    flags = ["warmup", "--cache-dir", str(tmp_path / "cache"), "--model", str(model), "--device", "cpu"]
+    assert (main([*flags, "--verify"]), main(flags), main([*flags, "--verify"])) == (1, 0, 0)
+    assert warmed == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_a_second_process_starts_without_compiling(device, tmp_path, capsys, monkeypatch):
+    model = tmp_path / "config.json"
+    model.write_text(json.dumps({"index_n_heads": 2, "index_head_dim": 32, "index_topk": 8}))
+    flags = ["warmup", "--cache-dir", str(tmp_path / "cache"), "--model", str(model), "--device", device, "--json"]
+    flags += ["--max-model-len", "128", "--chunk-size", "1", "--max-num-seqs", "1"]
+
+    def start():
+        program = [sys.executable, "-m", "dsa_indexer.scripts", *flags]
+        return json.loads(subprocess.run(program, capture_output=True, check=True).stdout)
+
+    cold, warm = start(), start()
+    assert cold["new_files"] >= cold["graphs"] > 0
+    assert warm["new_files"] == 0
+
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # the command points the compilers at its folder
+    assert main([*flags, "--verify"]) == 0
+    capsys.readouterr()
+    monkeypatch.setattr(torch, "__version__", "9.9")
+    assert main([*flags, "--verify", "--max-num-seqs", "2"]) == 1
+    stale = json.loads(capsys.readouterr().out)["stale"]
+    assert [line.partition(":")[0] for line in stale] == ["config.max_num_seqs", "software.torch"]
