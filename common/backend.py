@@ -117,8 +117,16 @@ class Backend(ABC):
         """`k` has from `plan.min_tokens` to `plan.padded_tokens` rows, as have the tensors below."""
 
     @abstractmethod
-    def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
-        """Writes all of `out`."""
+    def select(
+        self,
+        plan: Plan,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: Cache,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
+    ) -> None:
+        """Writes all of `out`, and all of `scores_out` (FP32, of its shape): each key's score, or -inf beside a -1."""
 
     @abstractmethod
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:

@@ -54,6 +54,15 @@ def tensor(
         raise ValueError(f"{name} must be on the indexer's device, {device}, got {value.device}")
 
 
+def no_overlap(name: str, out: torch.Tensor) -> None:
+    """For a tensor that is written: no two of its elements may share memory."""
+    reach = 0
+    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+        if size > 1 and stride <= reach and out.numel():
+            raise ValueError(f"{name} must not overlap itself, got strides {out.stride()}")
+        reach += stride * (size - 1)
+
+
 def host_integers(name: str, values: HostIntegers, low: int, high: int) -> np.ndarray:
     """`values` as a flat int64 array."""
     if isinstance(values, torch.Tensor):

@@ -190,26 +190,44 @@ class Indexer:
             self._backend.store(plan, k, cache)
 
     def select(
-        self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor | None = None
+        self,
+        plan: Plan,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: Cache,
+        out: torch.Tensor | None = None,
+        scores_out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """int32 [tokens, topk]: each token's best key positions within its request, ascending, then -1.
+        """Selects each token's best keys.
 
-        With head groups, [tokens, groups, topk].
+        Args:
+            q: [tokens, num_heads, head_dim], in BF16, FP16, FP32 or FP8.
+            weights: [tokens, num_heads], in BF16, FP16 or FP32.
+            out: int32, at least as large as the result, which is then a view of its corner.
+            scores_out: FP32, at least as large as the result. Its corner receives each selected key's score, as
+                `scores` has it, and -inf beside a -1. Rows within `topk` are then scored too.
+
+        Returns:
+            int32 [tokens, topk], or [tokens, head_groups, topk]: positions within the request, ascending, then -1.
         """
         tokens, rows = self._arguments.queries(plan, q, weights, cache)
-        config = self.config
-        if config.head_groups is None:
-            out = self._arguments.result(out, tokens, config.topk)
-        else:
-            out = self._arguments.grouped_result(out, tokens, config.head_groups, config.topk)
+        groups, topk = self.config.head_groups, self.config.topk
+        shape = (tokens, topk) if groups is None else (tokens, groups, topk)
+        out = self._arguments.result(out, shape)
+        if scores_out is not None:
+            scores_out = self._arguments.result(scores_out, shape, "scores_out", torch.float32)
         if rows == tokens > 0 and not self._backend.needs_inference_mode:
-            self._backend.select(plan, q, weights, cache, out)
+            self._backend.select(plan, q, weights, cache, out, scores_out)
             return out
         with inference(), without_autocast(self.device):
             if rows:
-                self._backend.select(plan, first_rows(rows, q), first_rows(rows, weights), cache, first_rows(rows, out))
+                q, weights = first_rows(rows, q), first_rows(rows, weights)
+                scores = None if scores_out is None else first_rows(rows, scores_out)
+                self._backend.select(plan, q, weights, cache, first_rows(rows, out), scores)
             if rows < tokens:
                 out[rows:].fill_(-1)
+                if scores_out is not None:
+                    scores_out[rows:].fill_(-torch.inf)
         return out
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache) -> torch.Tensor:
@@ -228,10 +246,7 @@ class Indexer:
         """Turns positions into slots, `block * block_stride + offset`. -1 stays -1."""
         rows = self._arguments.indices(plan, indices, "topk", self.config.head_groups is not None)
         stride = self._arguments.block_stride(plan, block_stride)
-        if indices.ndim == 2:
-            out = self._arguments.result(out, *indices.shape)
-        else:
-            out = self._arguments.grouped_result(out, *indices.shape)
+        out = self._arguments.result(out, tuple(indices.shape))
         with inference(), without_autocast(self.device):
             if rows and indices.shape[-1]:
                 self._backend.to_slots(plan, first_rows(rows, indices), stride, first_rows(rows, out))

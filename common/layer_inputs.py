@@ -75,36 +75,23 @@ class LayerArguments:
         widest = (checks.INT32_MAX - page_keys + 1) // max(self._highest(plan).block, 1)  # slots are int32
         return page_keys if block_stride is None else checks.integer("block_stride", block_stride, page_keys, widest)
 
-    def result(self, out: torch.Tensor | None, rows: int, columns: int) -> torch.Tensor:
-        """The top left corner of `out`, or a new tensor."""
+    def result(
+        self, out: torch.Tensor | None, shape: tuple[int, ...], name: str = "out", dtype: torch.dtype = torch.int32
+    ) -> torch.Tensor:
+        """The corner of `out` that has this shape, [rows, columns] or [rows, groups, columns]; or a new tensor."""
         if out is None:
-            return torch.empty((rows, columns), dtype=torch.int32, device=self._device)
-        shape = out.shape if isinstance(out, torch.Tensor) else ()
-        if len(shape) != 2 or out.dtype != torch.int32 or out.device != self._device:
-            checks.tensor("out", out, ("tokens", "topk"), (torch.int32,), self._device)
-        height, width = shape[0], shape[1]
-        if height < rows or width < columns:
-            raise ValueError(f"out must be at least [{rows}, {columns}], got {list(shape)}")
-        down, across = out.stride()
-        by_rows = (across > 0 or columns == 1) and (down > (columns - 1) * across or rows == 1)
-        if not by_rows and rows and columns and not (down > 0 and across > (rows - 1) * down):
-            raise ValueError(f"out must not overlap itself, got strides {out.stride()}")
-        if width > columns:
-            return out[:rows, :columns]
-        return out if height == rows else out[:rows]
-
-    def grouped_result(self, out: torch.Tensor | None, rows: int, groups: int, columns: int) -> torch.Tensor:
-        """As `result`, with an axis of head groups."""
-        if out is None:
-            return torch.empty((rows, groups, columns), dtype=torch.int32, device=self._device)
-        checks.tensor("out", out, ("tokens", groups, "topk"), (torch.int32,), self._device)
-        if out.shape[0] < rows or out.shape[2] < columns:
-            raise ValueError(f"out must be at least [{rows}, {groups}, {columns}], got {list(out.shape)}")
-        out, reach = out[:rows, :, :columns], 0
-        for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
-            if size > 1 and stride <= reach and out.numel():
-                raise ValueError(f"out must not overlap itself, got strides {out.stride()}")
-            reach += stride * (size - 1)
+            return torch.empty(shape, dtype=dtype, device=self._device)
+        given = out.shape if isinstance(out, torch.Tensor) else ()
+        if given == shape and out.dtype == dtype and out.device == self._device and out.is_contiguous():
+            return out
+        if len(given) != 2 or len(shape) != 2 or out.dtype != dtype or out.device != self._device:
+            checks.tensor(name, out, ("tokens", *shape[1:-1], "topk"), (dtype,), self._device)
+        rows, columns = shape[0], shape[-1]
+        if given[0] < rows or given[-1] < columns:
+            raise ValueError(f"{name} must be at least {list(shape)}, got {list(given)}")
+        out = out[:rows, ..., :columns] if given[-1] > columns else first_rows(rows, out)
+        if not out.is_contiguous():
+            checks.no_overlap(name, out)
         return out
 
     def _highest(self, plan: Plan) -> HighestUsed:

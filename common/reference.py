@@ -44,11 +44,24 @@ class ReferenceBackend(Backend):
         if cache.scales is not None:
             cache.scales[place] = scales
 
-    def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
+    def select(
+        self,
+        plan: Plan,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: Cache,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
+    ) -> None:
         out.fill_(-1)
+        if scores_out is not None:
+            scores_out.fill_(-torch.inf)
         for row in range(len(q)):
-            best = top_positions(self._score_row(plan, row, q, weights, cache), self.config.topk)
+            scores = self._score_row(plan, row, q, weights, cache)
+            best = top_positions(scores, self.config.topk)
             out[row, : len(best)] = best
+            if scores_out is not None:
+                scores_out[row, : len(best)] = scores[best]
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
         for row in range(len(q)):

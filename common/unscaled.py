@@ -33,8 +33,16 @@ class UnscaledKeys(Wrapper):
         write_slots(pages, slots, torch.cat((pages[0, :1], values)).index_select(0, source))
         portable.end_graph(plan)
 
-    def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
-        self.inner.select(plan, q, weights, self._scaled(cache), out)
+    def select(
+        self,
+        plan: Plan,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: Cache,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
+    ) -> None:
+        self.inner.select(plan, q, weights, self._scaled(cache), out, scores_out)
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
         self.inner.scores(plan, q, weights, self._scaled(cache), out)

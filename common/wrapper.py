@@ -63,8 +63,16 @@ class Wrapper(Backend):
     def store(self, plan: Plan, k: torch.Tensor, cache: Cache) -> None:
         self.inner.store(plan, k, cache)
 
-    def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
-        self.inner.select(plan, q, weights, cache, out)
+    def select(
+        self,
+        plan: Plan,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: Cache,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
+    ) -> None:
+        self.inner.select(plan, q, weights, cache, out, scores_out)
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
         self.inner.scores(plan, q, weights, cache, out)

@@ -51,7 +51,17 @@ class CudaBackend(Backend):
         else:
             self._pipeline.store(k, plan.rows.slots, cache.keys, cache.scales)
 
-    def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
+    def select(
+        self,
+        plan: Plan,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: Cache,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
+    ) -> None:
+        if scores_out is not None:
+            raise NotImplementedError("scores_out needs the reference back end")
         self._rank(True, plan, q, weights, cache, out)
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:

@@ -10,9 +10,18 @@ from dsa_indexer.wrapper import Wrapper
 class HeadGroups(Wrapper):
     """The inner back end has one group's heads. Results have a group axis after the tokens."""
 
-    def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
+    def select(
+        self,
+        plan: Plan,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: Cache,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
+    ) -> None:
         for group, heads in enumerate(self._heads()):
-            self.inner.select(plan, q[:, heads], weights[:, heads], cache, out[:, group])
+            scores = None if scores_out is None else scores_out[:, group]
+            self.inner.select(plan, q[:, heads], weights[:, heads], cache, out[:, group], scores)
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
         for group, heads in enumerate(self._heads()):

@@ -24,7 +24,7 @@ class Formatter:
         config = self._selecting("pools", "expand_pools")
         self._arguments.indices(plan, indices, config.topk, False)
         width = config.topk * config.compress_ratio + (config.compress_ratio - 1) * config.select_tail
-        out = self._arguments.result(out, indices.shape[0], width)
+        out = self._arguments.result(out, (indices.shape[0], width))
         with self._formatting(plan):
             seen = _seen_tokens(plan, indices.shape[0])
             pools = torch.where(seen[:, None] > 0, indices, -1)

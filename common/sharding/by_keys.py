@@ -49,15 +49,23 @@ class KeySharded(Sharded):
     def schedule_blocks(self, step: BlockStep) -> Schedule:
         raise ValueError("plan_from_blocks cannot serve sharded keys, as a block list gives no whole lengths")
 
-    def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
-        if plan.max_keys <= self.config.topk:
+    def select(
+        self,
+        plan: Plan,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: Cache,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
+    ) -> None:
+        if plan.max_keys <= self.config.topk and scores_out is None:
             self.portable.end_graph(plan)
             list_keys(self._visible_in_all(plan), out)
             self.portable.end_graph(plan)
             return
-        self.inner.select(plan, q, weights, cache, out)
+        self.inner.select(plan, q, weights, cache, out, scores_out)
         for rows in () if plan.exchange == LOCAL_ONLY else self._rounds(plan):
-            self._merge(plan, rows, q, weights, cache, out)
+            self._merge(plan, rows, q, weights, cache, out, scores_out)
             self.portable.end_graph(plan)
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
@@ -66,7 +74,7 @@ class KeySharded(Sharded):
         self.inner.scores(plan, q, weights, cache, local[:rows])
         if self.name == "hpu" and plan.max_keys > self.config.topk:  # elsewhere a second scoring gives the same bits
             best = torch.empty((rows, self.config.topk), dtype=torch.int32, device=self.device)
-            self.inner.select(plan, q, weights, cache, best)
+            self.inner.select(plan, q, weights, cache, best, None)
             for some in self._rounds(plan):
                 local[some] = merge.as_ranked(local[some], *self._candidates(plan, some, q, weights, cache, best))
         by_rank = self.ranks.gather(local).unflatten(0, (self.ranks.size, -1)).transpose(0, 1).flatten(1)
@@ -115,14 +123,24 @@ class KeySharded(Sharded):
         return local, self._rescore(plan, rows, local, q, weights, cache)
 
     def _merge(
-        self, plan: Plan, rows: slice, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor
+        self,
+        plan: Plan,
+        rows: slice,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: Cache,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
     ) -> None:
         """Replaces these rows' local positions in `out` by the best of all ranks."""
         local, scores = self._candidates(plan, rows, q, weights, cache, out)
         positions = torch.where(local >= 0, self._keys.to_global(local.clamp(min=0)), -1)
-        own = merge.candidates(scores, positions, self._visible_in_all(plan, rows) <= self.config.topk)
-        target = out[rows]
-        target.copy_(merge.best_positions(self.ranks.gather(own))[: target.shape[0]])
+        own = merge.candidates(scores, positions)
+        target, gathered = out[rows], self.ranks.gather(own)
+        best = merge.best_positions(gathered, self._visible_in_all(plan, rows) <= self.config.topk)
+        target.copy_(best[: target.shape[0]])
+        if scores_out is not None:
+            scores_out[rows].copy_(merge.scores_of(best, gathered, self._keys)[: target.shape[0]])
 
     def _rescore(
         self, plan: Plan, rows: slice, local: torch.Tensor, q: torch.Tensor, weights: torch.Tensor, cache: Cache

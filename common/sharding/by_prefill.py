@@ -15,7 +15,7 @@ from dsa_indexer.planning.plan import HostStep, Plan, Rows, Schedule
 from dsa_indexer.planning.rows import take
 from dsa_indexer.sharding.base import Context, HostArguments, Sharded, query_bytes
 from dsa_indexer.sharding.by_keys import KeySharded
-from dsa_indexer.sharding.portions import Destination, Piece, Portion, Portions, Rehearsal
+from dsa_indexer.sharding.portions import Destination, Outputs, Piece, Portion, Portions, Rehearsal
 from dsa_indexer.sharding.prefill_layout import Layout, lay_out
 from dsa_indexer.sharding.whole_context import Transfer, WholeContext
 
@@ -52,7 +52,7 @@ class PrefillSharded(Sharded):
         pieces = derived(with_budget_share(config, 1 - PORTION_SHARE), max_num_seqs=2 * config.max_num_seqs)
         inner = context.make_backend(pieces) if interleave is None else KeySharded(pieces, context, interleave)
         super().__init__(config, inner, context)
-        self._portions = Portions(inner, config, self.portable, PORTION_SHARE, query_bytes(config) + 8 * config.topk)
+        self._portions = Portions(inner, config, self.portable, PORTION_SHARE, query_bytes(config) + 12 * config.topk)
         self._whole: tuple[Backend, WholeContext] | None = None
         if interleave is not None:
             unsharded = derived(with_budget_share(config, 1 - PORTION_SHARE - WHOLE_CONTEXT_SHARE), max_num_seqs=2)
@@ -95,17 +95,30 @@ class PrefillSharded(Sharded):
         elif k.shape[0]:
             self.inner.store(plan, k, cache)
 
-    def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
+    def select(
+        self,
+        plan: Plan,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: Cache,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
+    ) -> None:
         if not isinstance(plan.exchange, Work):
-            self.inner.select(plan, q, weights, cache, out)
+            self.inner.select(plan, q, weights, cache, out, scores_out)
             return
         self.portable.end_graph(plan)
         out.fill_(-1)
+        if scores_out is not None:
+            scores_out.fill_(-torch.inf)
         self.portable.end_graph(plan)
-        self._run(plan, q, weights, cache, out)
+        self._run(plan, q, weights, cache, (out,) if scores_out is None else (out, scores_out))
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
-        (self._run if isinstance(plan.exchange, Work) else self.inner.scores)(plan, q, weights, cache, out)
+        if isinstance(plan.exchange, Work):
+            self._run(plan, q, weights, cache, (out,))
+        else:
+            self.inner.scores(plan, q, weights, cache, out)
 
     def scored_pairs(self, plan: Plan) -> int:
         if not isinstance(plan.exchange, Work):
@@ -177,12 +190,12 @@ class PrefillSharded(Sharded):
             tasks.append((portion, self._portions.destination(plan, [some], height)))
         return tuple(tasks)
 
-    def _run(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
+    def _run(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, outputs: Outputs) -> None:
         def run(backend: Backend, tasks: tuple[Task, ...], keys: Cache) -> None:
             for portion, destination in tasks:
-                self._portions.deliver(
-                    plan, destination, self._portions.run(backend, portion, q, weights, keys, out), out
-                )
+                results = self._portions.run(backend, portion, q, weights, keys, outputs)
+                for out in outputs:
+                    self._portions.deliver(plan, destination, results.pop(0), out)
 
         run(self.inner, plan.exchange.tasks, cache)
         if self._whole is not None and plan.exchange.split_requests:

@@ -16,7 +16,7 @@ from dsa_indexer.planning.host import checked_step
 from dsa_indexer.planning.plan import DeviceStep, HostStep, Plan, Rows
 from dsa_indexer.planning.rows import competing_tokens, iota, take
 from dsa_indexer.sharding.base import Context, HostArguments, Sharded, list_keys, query_bytes
-from dsa_indexer.sharding.portions import Destination, Piece, Portion, Portions, Rehearsal
+from dsa_indexer.sharding.portions import Destination, Outputs, Piece, Portion, Portions, Rehearsal
 
 EXCHANGE_SHARE = 3 / 8
 DECODE_COST = 2  # a decoding row shares its keys with no other, so fetching them dominates
@@ -33,7 +33,7 @@ class RowSharded(Sharded):
     def __init__(self, config: IndexerConfig, context: Context, min_saved_pairs: int) -> None:
         super().__init__(config, context.make_backend(with_budget_share(config, 1 - EXCHANGE_SHARE)), context)
         self._min_saved_pairs = min_saved_pairs
-        row_bytes = query_bytes(config) + 4 * config.topk * (1 + 2 * self.ranks.size)
+        row_bytes = query_bytes(config) + 4 * config.topk * (2 + 2 * self.ranks.size)
         self._portions = Portions(self.inner, config, self.portable, EXCHANGE_SHARE, row_bytes)
         self._costs: dict[int, int] = {}  # of a row, by the keys it sees
 
@@ -77,22 +77,32 @@ class RowSharded(Sharded):
             parts.append(replace(plan, min_tokens=height, max_query_len=longest, rows=rows, schedule=schedule))
         return replace(plan, parts=tuple(parts))
 
-    def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
+    def select(
+        self,
+        plan: Plan,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: Cache,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
+    ) -> None:
         if not plan.parts and plan.exchange is None:
-            self.inner.select(plan, q, weights, cache, out)
+            self.inner.select(plan, q, weights, cache, out, scores_out)
             return
         if plan.exchange is not None:
             self.portable.end_graph(plan)
-            if plan.exchange.lists_keys:
+            if plan.exchange.lists_keys and scores_out is not None:  # rows within topk need scores too
+                self.inner.select(plan, q, weights, cache, out, scores_out)
+            elif plan.exchange.lists_keys:
                 list_keys(plan.visible, out)
                 self.portable.end_graph(plan)
-        self._run(plan, q, weights, cache, out)
+        self._run(plan, q, weights, cache, (out,) if scores_out is None else (out, scores_out))
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
         """Divided as `select` is, since other tiles may round differently."""
         if not plan.parts and (plan.exchange is None or plan.exchange.lists_keys):
             self.inner.scores(plan, q, weights, cache, out)
-        self._run(plan, q, weights, cache, out)
+        self._run(plan, q, weights, cache, (out,))
 
     def scored_pairs(self, plan: Plan) -> int:
         own = plan.parts or ([portion.plan for portion in plan.exchange.portions] if plan.exchange else [plan])
@@ -109,26 +119,29 @@ class RowSharded(Sharded):
         destination = self._portions.destination(plan, [[]] * self.ranks.size, step.variant.height)
         return replace(plan, exchange=Rounds((portion,), (destination,), True))
 
-    def _run(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
-        """Gives `out` the divided rows' indices or scores, whichever it holds."""
+    def _run(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, outputs: Outputs) -> None:
+        """Fills in the divided rows."""
         first = 0
         for part in plan.parts:
-            self._run_in_turns(part, first, q, weights, cache, out)
+            self._run_in_turns(part, first, q, weights, cache, outputs)
             first += part.padded_tokens * self.ranks.size
         portions, destinations, _ = plan.exchange or ((), (), False)
         for portion, destination in zip(portions, destinations, strict=True):
-            result = self.ranks.gather(self._portions.run(self.inner, portion, q, weights, cache, out))
-            self._portions.deliver(plan, destination, result, out)
-            del result  # before the next round's is made
+            results = self._portions.run(self.inner, portion, q, weights, cache, outputs)
+            for out in outputs:
+                self._portions.deliver(plan, destination, self.ranks.gather(results.pop(0)), out)
 
     def _run_in_turns(
-        self, part: Plan, first: int, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor
+        self, part: Plan, first: int, q: torch.Tensor, weights: torch.Tensor, cache: Cache, outputs: Outputs
     ) -> None:
         height = part.padded_tokens
-        source = self._turns(first, height, out).clamp(max=out.shape[0] - 1)
-        gathered = self.ranks.gather(self._portions.run(self.inner, Portion(part, source), q, weights, cache, out))
-        target = out[first : first + height * self.ranks.size]
-        target.copy_(gathered.unflatten(0, (-1, height)).transpose(0, 1).flatten(0, 1)[: target.shape[0]])
+        source = self._turns(first, height, q).clamp(max=q.shape[0] - 1)
+        results = self._portions.run(self.inner, Portion(part, source), q, weights, cache, outputs)
+        for out in outputs:
+            target = out[first : first + height * self.ranks.size]
+            by_rank = self.ranks.gather(results.pop(0)).unflatten(0, (-1, height))
+            target.copy_(by_rank.transpose(0, 1).flatten(0, 1)[: target.shape[0]])
+            del by_rank  # before the next is gathered
 
     def _turns(self, first: int, count: int, like: torch.Tensor) -> torch.Tensor:
         return iota(count, like) * self.ranks.size + (first + self.ranks.rank)

@@ -19,6 +19,10 @@ from dsa_indexer.sharding.base import how_many_fit
 HEIGHT_DIVISORS = (16, 4, 2, 1)
 
 
+Outputs = tuple[torch.Tensor, ...]
+"""What a call writes: the indices, the indices and their scores, or all the scores."""
+
+
 class Piece(NamedTuple):
     """Consecutive tokens of one request."""
 
@@ -145,22 +149,20 @@ class Portions:
         q: torch.Tensor,
         weights: torch.Tensor,
         cache: Cache,
-        like: torch.Tensor,
-    ) -> torch.Tensor:
-        """The portion's indices, or its scores if `like` holds scores."""
+        like: Outputs,
+    ) -> list[torch.Tensor]:
+        """The portion's rows of each of the outputs."""
         plan, source = portion
         operands = []
         for tensor in (q, weights):  # in a graph each, or there would be one for each pair of dtypes
             operands.append(tensor.index_select(0, source))
             self._portable.end_graph(plan)
-        shape = (plan.padded_tokens, like.shape[1])
-        if like.is_floating_point():
-            result = torch.full(shape, -torch.inf, dtype=like.dtype, device=like.device)
-            backend.scores(plan, operands[0], operands[1], cache, result)
+        results = [each.new_empty((plan.padded_tokens, each.shape[1])) for each in like]
+        if like[0].is_floating_point():
+            backend.scores(plan, operands[0], operands[1], cache, results[0].fill_(-torch.inf))
         else:
-            result = torch.empty(shape, dtype=like.dtype, device=like.device)
-            backend.select(plan, operands[0], operands[1], cache, result)
-        return result
+            backend.select(plan, operands[0], operands[1], cache, results[0], results[1] if like[1:] else None)
+        return results
 
     def deliver(self, parent: Plan, destination: Destination, result: torch.Tensor, out: torch.Tensor) -> None:
         out.index_copy_(0, destination.targets, result.index_select(0, destination.places))

@@ -150,7 +150,17 @@ class HpuBackend(Backend):
             write_slots(target, slots, new)
         runner.flush()
 
-    def select(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
+    def select(
+        self,
+        plan: Plan,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: Cache,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
+    ) -> None:
+        if scores_out is not None:
+            raise NotImplementedError("scores_out needs the reference back end")
         tiles: Tiles = plan.schedule.launches
         if tiles.looped:
             shape, spans = tiles.scored[0]
