@@ -50,11 +50,34 @@ class RoundedIndexer(TorchFunctionMode):
             self.near_ties += 1
 
 
+def load(folder):
+    """In FP32. transformers' own dequantiser refuses a partial block, which `kv_a_proj_with_mqa` always ends in."""
+    from safetensors.torch import load_file
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+    config, stored = AutoConfig.from_pretrained(folder), load_file(folder / "model.safetensors")
+    quantization = vars(config).pop("quantization_config", None)
+    draft = f"model.layers.{config.num_hidden_layers}."  # which transformers does not build
+    weights = {name: value.float() for name, value in stored.items() if not name.startswith(draft)}
+    for name in [name for name in weights if name.endswith("_scale_inv")]:
+        weight = weights[name.removesuffix("_scale_inv")]
+        scales = torch.kron(weights.pop(name), torch.ones(quantization["weight_block_size"]))
+        weight *= scales[: weight.shape[0], : weight.shape[1]]
+    model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None,
+        config=config,
+        state_dict=weights,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not any(report.values()), report
+    return model
+
+
 def log_probabilities(folder, sequences, served_selections):
     """What follows each token of each sequence, [tokens, vocabulary]; and the share of rows with a near-tie."""
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = load(folder)
     with torch.no_grad(), RoundedIndexer(model.config, served_selections) as mode:
         results = [model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1) for tokens in sequences]
     assert mode.products == len(sequences) * sum(layer.self_attn.indexer is not None for layer in model.model.layers)

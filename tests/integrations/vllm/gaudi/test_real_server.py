@@ -47,7 +47,7 @@ def errors(folder, served, greedy=True):
 def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     for name in ("tiny-deepseek", "tiny-glm"):
-        write_tiny_model(name, root / name)
+        write_tiny_model(name, root / name, fp8=False)
     return root
 
 
