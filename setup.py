@@ -14,6 +14,6 @@ FOLDERS = {
 setup(
     package_dir=FOLDERS,
     packages=[*FOLDERS, *(f"{name}.{child}" for name, folder in FOLDERS.items() for child in find_packages(folder))],
-    package_data={"dsa_indexer": ["py.typed"], "dsa_indexer.cuda.hopper": ["*.cu", "*.cuh"]},
+    package_data={"dsa_indexer": ["py.typed"], "dsa_indexer.cuda.hopper": ["**/*.cu", "**/*.cuh"]},
     scripts=["scripts/start_gaudi_vllm_server.sh", "scripts/generate_warmup_cache.sh"],
 )

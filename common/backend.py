@@ -1,113 +1,83 @@
-"""What the `Indexer` asks of a back end. Arguments arrive checked."""
+"""What `Indexer` and `SparseAttention` ask of a back end. Arguments arrive checked."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from dsa_indexer.budget import Budget
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig
-from dsa_indexer.planning.plan import BlockStep, DeviceStep, HostStep, Plan, Schedule
+from dsa_indexer.key_format import E4M3_MAX
+from dsa_indexer.planning.plan import Plan, Schedule, Step
+from dsa_indexer.platforms import Platform
 from dsa_indexer.sharding.key_shard import KeyShard
 
-E4M3_MAX = 448.0
-MIN_AMAX = 1e-4  # vLLM's floor on a row's largest magnitude, which keeps a zero row's scale positive
+
+class Padding:
+    """The shapes to which host plans are padded. These are the exact ones."""
+
+    def tokens(self, tokens: int) -> int:
+        return tokens
+
+    def table(self, requests: int, blocks: int) -> tuple[int, int]:
+        return max(requests, 1), max(blocks, 1)
 
 
-class Scratch:
-    """Memory that one or more indexers on a stream use in turn."""
+class Traits(NamedTuple):
+    """Facts about a back end, which hold for its wrappers too."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._buffers: list[torch.Tensor] = []  # outgrown ones stay, since captured graphs may address them
-        self._wanted = 0
-        self.placeholder: torch.Tensor | None = None  # keeps room for a back end that uses the framework's allocator
-
-    @property
-    def held(self) -> int:
-        return sum(buffer.numel() for buffer in self._buffers)
-
-    def want(self, size: int) -> None:
-        self._wanted = max(self._wanted, size)
-
-    def take(self) -> torch.Tensor:
-        if not self._buffers or self._buffers[-1].numel() < self._wanted:
-            self._buffers.append(torch.empty(self._wanted, dtype=torch.uint8, device=self._device))
-        return self._buffers[-1]
+    name: str
+    detail: str  # how it runs here, in words
+    compiles: bool = False
+    compilations: Callable[[], int] = int  # the compiler's own count, for the process
+    fp8_max: float = E4M3_MAX
+    padding: Padding = Padding()
+    wants_pad_block: bool = False
+    needs_inference_mode: bool = True  # if not, `store` and `select` run in the caller's mode, on tensors made in any
 
 
 class WarmupStep(NamedTuple):
-    """A schedule to run over rows that are all padding."""
+    """Work to run over rows that are all padding."""
 
     tokens: int
-    schedule: Schedule
+    prepare: Callable[[Plan], Plan]  # makes a plan of that many rows run it
     every_dtype: bool  # whether the inputs' dtypes change what it compiles
     strided: bool = False  # whether q should be, so that it is never passed on as it is
-    variant: Any = None  # which of a wrapper's paths it takes
+
+    def then(self, change: Callable[[Plan], Plan]) -> "WarmupStep":
+        return self._replace(prepare=lambda plan: change(self.prepare(plan)))
+
+
+class Warmup(NamedTuple):
+    steps: list[WarmupStep]
+    graphs: int  # or kernels, that they compile
+
+
+def with_schedule(schedule: Schedule) -> Callable[[Plan], Plan]:
+    return lambda plan: replace(plan, schedule=schedule)
 
 
 class Backend(ABC):
-    name: str
-    detail: str  # how it runs here, in words
-    fp8_max = E4M3_MAX
-    wants_pad_block = False
-    compiles = False
+    traits: Traits
     key_shard = KeyShard()  # the part of each request that the cache holds
-    needs_inference_mode = True  # if not, `store` and `select` run in the caller's mode, on tensors made in any
 
-    def __init__(self, config: IndexerConfig, device: torch.device, scratch: Scratch) -> None:
-        self.config = config
-        self.device = device
-        self.scratch = scratch
+    def __init__(self, config: IndexerConfig, platform: Platform, budget: Budget) -> None:
+        self.config, self.platform, self.budget = config, platform, budget
+        self.device = platform.device
 
-    def padded_tokens(self, tokens: int) -> int:
-        return tokens
-
-    def table_shape(self, requests: int, blocks: int) -> tuple[int, int]:
-        """The shape in which a host plan keeps its block table."""
-        return max(requests, 1), max(blocks, 1)
-
-    def schedule_host(self, step: HostStep) -> Schedule:
+    def schedule(self, step: Step) -> Schedule:
         return Schedule()
 
-    def schedule_device(self, step: DeviceStep) -> Schedule:
-        return Schedule()
-
-    def schedule_blocks(self, step: BlockStep) -> Schedule:
-        return Schedule()
-
-    def warmup_steps(self, token_totals: list[int]) -> list[WarmupStep]:
+    def warmup(self, token_totals: list[int]) -> Warmup:
         """Reaches every shape that a step can, and those of steps padded to `token_totals`."""
-        return []
-
-    def warmup_plan(self, plan: Plan, step: WarmupStep) -> Plan:
-        """Makes a plan of `step.tokens` rows of padding run that step."""
-        return replace(plan, schedule=step.schedule)
-
-    def warmup_graphs(self, token_totals: list[int]) -> int:
-        """How many graphs or kernels those steps compile."""
-        return 0
-
-    def compilations(self) -> int:
-        """The compiler's own count, for the process."""
-        return 0
+        return Warmup([], 0)
 
     def scored_pairs(self, plan: Plan) -> int:
         """The query-key pairs that `select` computes, padding included. May read the device."""
         return int(plan.visible[plan.visible > self.config.topk].sum())
-
-    def chip(self) -> str:
-        if self.device.type == "cuda":
-            return torch.cuda.get_device_name(self.device)
-        return f"CPU with {torch.backends.cpu.get_cpu_capability()}"
-
-    def synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-
-    def reserve(self) -> None:
-        self.scratch.take()
 
     def adopt(self, cache: Cache) -> None:  # noqa: B027 (most back ends take any cache)
         """Raises if the back end cannot use `cache` in place."""
@@ -135,3 +105,47 @@ class Backend(ABC):
     @abstractmethod
     def to_slots(self, plan: Plan, indices: torch.Tensor, block_stride: int, out: torch.Tensor) -> None:
         """Writes all of `out`, which may be `indices` itself."""
+
+
+class Wrapper(Backend):
+    """Adds a feature to any back end. Each kind ranks in its own way, and passes on what it leaves alone."""
+
+    def __init__(self, config: IndexerConfig, inner: Backend, budget: Budget) -> None:
+        super().__init__(config, inner.platform, budget)
+        self.inner, self.key_shard = inner, inner.key_shard
+        self.traits = inner.traits._replace(needs_inference_mode=True)
+
+    def schedule(self, step: Step) -> Schedule:
+        return self.inner.schedule(step)
+
+    def warmup(self, token_totals: list[int]) -> Warmup:
+        return self.inner.warmup(token_totals)
+
+    def scored_pairs(self, plan: Plan) -> int:
+        return self.inner.scored_pairs(plan)
+
+    def adopt(self, cache: Cache) -> None:
+        self.inner.adopt(cache)
+
+    def store(self, plan: Plan, k: torch.Tensor, cache: Cache) -> None:
+        self.inner.store(plan, k, cache)
+
+    def to_slots(self, plan: Plan, indices: torch.Tensor, block_stride: int, out: torch.Tensor) -> None:
+        self.inner.to_slots(plan, indices, block_stride, out)
+
+
+class AttentionBackend(ABC):
+    def warmup_tokens(self, q_dtype: torch.dtype, latents: torch.Tensor, token_totals: list[int]) -> list[int]:
+        """Calls with these numbers of tokens compile all that any call within the limits, or of those totals, can."""
+        return []
+
+    @abstractmethod
+    def attend(
+        self,
+        q: torch.Tensor,
+        latents: torch.Tensor,
+        slots: torch.Tensor,
+        out: torch.Tensor,
+        lse_out: torch.Tensor | None,
+    ) -> None:
+        """Writes all of `out` and `lse_out`, for at least one token."""

@@ -6,7 +6,7 @@ import torch
 
 from dsa_indexer import checks
 from dsa_indexer.checks import FP8
-from dsa_indexer.config import IndexerConfig, has_scales
+from dsa_indexer.config import IndexerConfig
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,39 +23,37 @@ class Cache:
     """A view, [blocks, keys a block, head_dim]."""
     scales: torch.Tensor | None
     """A view, FP32 [blocks, keys a block]. BF16 and unscaled keys have none."""
-
-
-def key_dtype(config: IndexerConfig) -> torch.dtype:
-    return FP8 if config.cache_dtype == "fp8" else torch.bfloat16
+    by_slot: tuple[torch.Tensor, ...] | None = None
+    """The tensors as they were given, if each has a row for each slot. Gaudi's graphs must not write through views."""
 
 
 def allocate(config: IndexerConfig, device: torch.device, num_blocks: int, with_pad_block: bool) -> Cache:
-    num_blocks = checks.integer("num_blocks", num_blocks, 1, _most_blocks(config) - 1)
-    shape = (num_blocks + with_pad_block, config.page_keys)
-    keys = torch.zeros((*shape, config.head_dim), dtype=key_dtype(config), device=device)
-    scales = torch.zeros(shape, dtype=torch.float32, device=device) if has_scales(config) else None
+    num_blocks = checks.integer("num_blocks", num_blocks, 1, most_blocks(config) - 1)
+    slots, key_format = (num_blocks + with_pad_block) * config.page_keys, config.key_format
+    keys = torch.zeros((slots, config.head_dim), dtype=key_format.dtype, device=device)
+    scales = torch.zeros(slots, dtype=torch.float32, device=device) if key_format.has_scales else None
     return wrap(config, device, keys, scales, num_blocks if with_pad_block else None)
 
 
 def wrap(
     config: IndexerConfig, device: torch.device, keys: torch.Tensor, scales: torch.Tensor | None, pad_block: int | None
 ) -> Cache:
-    quantised = config.cache_dtype == "fp8"
+    quantised, has_scales = config.key_format.is_fp8, config.key_format.has_scales
     checks.tensor("keys", keys, None, (FP8, torch.uint8) if quantised else (torch.bfloat16,), device)
-    if not has_scales(config) and scales is not None:
+    if not has_scales and scales is not None:
         raise ValueError(f"scales must be None for {'unscaled keys' if quantised else 'a BF16 cache'}, got a tensor")
     mxfp4_row = config.head_dim // 2 + config.head_dim // 32
     if keys.dtype == torch.uint8 and config.head_dim % 32 == 0 and keys.shape[-1:] == (mxfp4_row,):
         raise ValueError(f"keys has the {mxfp4_row}-byte rows of an MXFP4 cache, which is not supported; use FP8")
     tensors: tuple[torch.Tensor, ...]
-    if has_scales(config) and scales is None:
+    if has_scales and scales is None:
         if keys.dtype == FP8:
             raise ValueError("scales must be given with FP8 keys, got None; only vLLM's uint8 layout holds its own")
         tensors = (_paged("keys", keys, config.page_keys, config.head_dim + 4),)
         _check_packed_alignment(config, tensors[0])
     else:
         tensors = (_paged("keys", keys, config.page_keys, config.head_dim),)
-    blocks = checks.integer("the number of blocks in keys", tensors[0].shape[0], 1, _most_blocks(config))
+    blocks = checks.integer("the number of blocks in keys", tensors[0].shape[0], 1, most_blocks(config))
     if scales is not None:
         checks.tensor("scales", scales, None, (torch.float32,), device)
         paged, flat = (blocks, config.page_keys), (blocks * config.page_keys,)
@@ -64,14 +62,16 @@ def wrap(
         tensors += (_paged("scales", scales.view(*paged, 1), config.page_keys, 1).squeeze(-1),)
     if pad_block is not None:
         pad_block = checks.integer("pad_block", pad_block, 0, blocks - 1)
-    return Cache(tensors, blocks - (pad_block == blocks - 1), pad_block, *split_views(config, tensors))
+    flat_keys = keys.ndim == 2 and keys.dtype != torch.uint8 and (scales is None or scales.ndim == 1)
+    by_slot = ((keys,) if scales is None else (keys, scales)) if flat_keys else None
+    return Cache(tensors, blocks - (pad_block == blocks - 1), pad_block, *split_views(config, tensors), by_slot)
 
 
 def split_views(config: IndexerConfig, tensors: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The keys and scales within a cache's tensors. In vLLM's layout a page holds all its keys, then all its scales."""
-    if config.cache_dtype == "bf16":
+    if not config.key_format.is_fp8:
         return tensors[0], None
-    if len(tensors) == 2 or not has_scales(config):
+    if len(tensors) == 2 or not config.key_format.has_scales:
         keys = tensors[0] if tensors[0].dtype == FP8 else tensors[0].view(FP8)
         return keys, tensors[1] if len(tensors) == 2 else None
     pages = tensors[0].view(tensors[0].shape[0], -1)
@@ -93,7 +93,7 @@ def unit_scales(keys: torch.Tensor) -> torch.Tensor:
     return torch.full(keys.shape[:2], 1, dtype=torch.float32, device=keys.device)
 
 
-def _most_blocks(config: IndexerConfig) -> int:
+def most_blocks(config: IndexerConfig) -> int:
     return checks.INT32_MAX // config.page_keys  # slots are int32
 
 

@@ -17,6 +17,10 @@ INT32_MAX = 2**31 - 1
 HostIntegers = Sequence[int] | np.ndarray | torch.Tensor
 
 
+class Unavailable(RuntimeError):
+    """This machine lacks the device or the software that was asked for."""
+
+
 def integer(name: str, value: Any, low: int, high: int | None = INT32_MAX) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise TypeError(f"{name} must be an integer, got {value!r}")

@@ -1,19 +1,15 @@
 """A model's indexer geometry and a server's limits."""
 
 import copy
-import math
-import os
 from dataclasses import dataclass
-from numbers import Real
-from typing import Any, ClassVar
+from typing import Any
 
 from dsa_indexer import checks
+from dsa_indexer.budget import checked_megabytes
 from dsa_indexer.families.model_config import Model, model_fields
 from dsa_indexer.intmath import ceil_div
+from dsa_indexer.key_format import KeyFormat, check_names, key_format
 
-BUDGET_VARIABLE = "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB"
-DEFAULT_BUDGET_MB = 512
-MAX_BUDGET_MB = 1 << 20
 MAX_STEP_TOKENS = 1 << 24
 
 INTEGER_LIMITS = {
@@ -50,7 +46,6 @@ class IndexerConfig:
     selects: str = "keys"
     select_tail: bool = True
     head_groups: int | None = None
-    _budget_share: ClassVar[float] = 1  # less in a derived config
 
     def __post_init__(self) -> None:
         for name, (low, high) in INTEGER_LIMITS.items():
@@ -61,14 +56,11 @@ class IndexerConfig:
             object.__setattr__(self, "head_groups", checks.integer("head_groups", self.head_groups, 1, self.num_heads))
             if self.num_heads % self.head_groups:
                 raise ValueError(f"head_groups must divide num_heads ({self.num_heads}), got {self.head_groups}")
-        if self.cache_dtype == "mxfp4":
-            raise ValueError("cache_dtype must be one of 'fp8', 'bf16', got 'mxfp4': MXFP4 caches are not supported")
+        check_names(self.cache_dtype, self.scale_format)
         checks.choice("selects", self.selects, ("keys", "pools", "regions"))
         checks.choice("select_tail", self.select_tail, (True, False))
         if not self.select_tail and self.selects != "pools":
             raise ValueError(f"select_tail=False needs selects='pools', got selects={self.selects!r}")
-        checks.choice("cache_dtype", self.cache_dtype, ("fp8", "bf16"))
-        checks.choice("scale_format", self.scale_format, ("ue8m0", "fp32", "none"))
         checks.choice("pad", self.pad, (True, False))
         if self.block_size % self.compress_ratio:
             raise ValueError(
@@ -82,7 +74,7 @@ class IndexerConfig:
                 raise ValueError(
                     f"max_num_batched_tokens must hold {what} ({tokens}), got {self.max_num_batched_tokens}"
                 )
-        object.__setattr__(self, "max_scratch_mb", _budget_mb(self.max_scratch_mb))
+        object.__setattr__(self, "max_scratch_mb", checked_megabytes(self.max_scratch_mb))
 
     @classmethod
     def from_model(cls, model: Model, **overrides: Any) -> "IndexerConfig":
@@ -104,9 +96,11 @@ class IndexerConfig:
     @property
     def page_bytes(self) -> int:
         """Bytes that one block takes in one layer's cache."""
-        if self.cache_dtype == "bf16":
-            return self.page_keys * 2 * self.head_dim
-        return self.page_keys * (self.head_dim + 4 * has_scales(self))
+        return self.page_keys * self.key_format.key_bytes(self.head_dim)
+
+    @property
+    def key_format(self) -> KeyFormat:
+        return key_format(self.cache_dtype, self.scale_format)
 
 
 def derived(config: IndexerConfig, **changes: Any) -> IndexerConfig:
@@ -115,14 +109,6 @@ def derived(config: IndexerConfig, **changes: Any) -> IndexerConfig:
     for name, value in changes.items():
         object.__setattr__(config, name, value)
     return config
-
-
-def with_budget_share(config: IndexerConfig, share: float) -> IndexerConfig:
-    return derived(config, _budget_share=config._budget_share * share)
-
-
-def has_scales(config: IndexerConfig) -> bool:
-    return config.cache_dtype == "fp8" and config.scale_format != "none"
 
 
 def max_keys(config: IndexerConfig) -> int:
@@ -136,32 +122,3 @@ def max_blocks(config: IndexerConfig) -> int:
 def decode_tokens(config: IndexerConfig) -> int:
     """A request with at most this many query tokens counts as decoding."""
     return 1 + config.num_speculative_tokens
-
-
-def budget_bytes(config: IndexerConfig) -> int:
-    assert config.max_scratch_mb is not None  # resolved in __post_init__
-    return int(config.max_scratch_mb * 2**20 * config._budget_share)
-
-
-def budget_error(config: IndexerConfig, backend: str, needed_bytes: int) -> ValueError:
-    needed_mb = math.ceil(needed_bytes / config._budget_share / 2**20 * 100) / 100
-    return ValueError(
-        f"max_scratch_mb must be at least {needed_mb} for this geometry on the {backend} back end, "
-        f"got {config.max_scratch_mb}"
-    )
-
-
-def _budget_mb(value: Any) -> float:
-    name = "max_scratch_mb"
-    if value is None:
-        name, text = BUDGET_VARIABLE, os.environ.get(BUDGET_VARIABLE, "").strip()
-        try:
-            value = float(text) if text else DEFAULT_BUDGET_MB
-        except ValueError:
-            raise ValueError(f"{name} must be a number of MiB, got {text!r}") from None
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number of MiB, got {value!r}")
-    size = float(value)
-    if not 0 < size <= MAX_BUDGET_MB:
-        raise ValueError(f"{name} must be above 0 and at most {MAX_BUDGET_MB}, got {size:g}")
-    return int(size) if size.is_integer() else size

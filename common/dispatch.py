@@ -1,17 +1,29 @@
 """Chooses a device and a back end, and says why. Back ends are imported only once chosen."""
 
 import importlib.util
+from typing import NamedTuple
 
 import torch
 
 from dsa_indexer import checks
-from dsa_indexer.backend import Backend, Scratch
+from dsa_indexer.backend import AttentionBackend, Backend
+from dsa_indexer.budget import Budget
+from dsa_indexer.checks import Unavailable
 from dsa_indexer.config import IndexerConfig
-from dsa_indexer.portable import Portable
-from dsa_indexer.reference import ReferenceBackend
+from dsa_indexer.latent_format import AttentionShape
+from dsa_indexer.platforms import Platform
+from dsa_indexer.reference import ReferenceAttention, ReferenceBackend
 
 BACKENDS = ("hpu", "cuda", "reference")
 DEFAULT_BACKENDS = {"hpu": "hpu", "cuda": "cuda", "cpu": "hpu"}
+OLDEST_TRITON = (3, 6)
+
+
+class BackendChoice(NamedTuple):
+    name: str
+    reason: str
+    compile: bool | None
+    emulate_fp8: bool
 
 
 def choose_device(device: str | torch.device) -> tuple[torch.device, str]:
@@ -28,28 +40,24 @@ def choose_device(device: str | torch.device) -> tuple[torch.device, str]:
         raise ValueError(f"device must be 'auto', 'hpu', 'cuda', 'cuda:N' or 'cpu', got {device!r}")
     if kind == "hpu":
         if not gaudi.is_available():
-            raise RuntimeError(f"device {device!r} needs habana_frameworks and a Gaudi card; {gaudi.absence()}")
+            raise Unavailable(f"device {device!r} needs habana_frameworks and a Gaudi card; {gaudi.absence()}")
         chosen = gaudi.current_device()
     elif kind == "cuda":
         if int(number or 0) >= torch.cuda.device_count():
-            raise RuntimeError(f"device {device!r} is not there: PyTorch sees {torch.cuda.device_count()} GPUs")
+            raise Unavailable(f"device {device!r} is not there: PyTorch sees {torch.cuda.device_count()} GPUs")
         chosen = torch.device("cuda", int(number) if number else torch.cuda.current_device())
     else:
         chosen = torch.device("cpu")
     return chosen, f"{kind} was asked for"
 
 
-def portable_for(device: torch.device) -> Portable:
+def platform_for(device: torch.device) -> Platform:
     from dsa_indexer.hpu import gaudi
 
-    if not gaudi.drives(device):
-        return Portable()
-    return Portable(gaudi.cast_to_fp8, gaudi.mark_step if gaudi.is_lazy() else None)
+    return gaudi.GaudiPlatform(device, gaudi.is_lazy()) if gaudi.drives(device) else Platform(device)
 
 
-def create_backend(
-    name: str, config: IndexerConfig, device: torch.device, scratch: Scratch, compile: bool | None, emulate_fp8: bool
-) -> tuple[Backend, str]:
+def choose_backend(name: str, device: torch.device, compile: bool | None, emulate_fp8: bool) -> BackendChoice:
     checks.choice("backend", name, ("auto", *BACKENDS))
     checks.choice("compile", compile, (None, True, False))
     checks.choice("emulate_fp8", emulate_fp8, (True, False))
@@ -61,17 +69,43 @@ def create_backend(
         raise ValueError(f"compile applies to the hpu back end alone, got backend {name!r}")
     if emulate_fp8 and name != "cuda":
         raise ValueError(f"emulate_fp8 applies to the cuda back end alone, got backend {name!r}")
+    if name == "cuda":
+        _require_triton()
+    if name == "reference" and device.type == "hpu":
+        raise ValueError("the reference back end computes in FP64, which Gaudi lacks: pass device='cpu'")
+    return BackendChoice(name, reason, compile, emulate_fp8)
 
-    if name == "hpu":
+
+def create_backend(choice: BackendChoice, config: IndexerConfig, platform: Platform, budget: Budget) -> Backend:
+    if choice.name == "hpu":
         from dsa_indexer.hpu.indexer.backend import HpuBackend
 
-        return HpuBackend(config, device, scratch, compile), reason
-    if name == "cuda":
-        if importlib.util.find_spec("triton") is None:
-            raise RuntimeError("the cuda back end needs Triton: install it, or pass backend='hpu' for plain PyTorch")
+        return HpuBackend(config, platform, budget, choice.compile)
+    if choice.name == "cuda":
         from dsa_indexer.cuda.backend import CudaBackend
 
-        return CudaBackend(config, device, scratch, emulate_fp8), reason
-    if device.type == "hpu":
-        raise ValueError("the reference back end computes in FP64, which Gaudi lacks: pass device='cpu'")
-    return ReferenceBackend(config, device, scratch), reason
+        return CudaBackend(config, platform, budget, choice.emulate_fp8)
+    return ReferenceBackend(config, platform, budget)
+
+
+def create_attention(
+    choice: BackendChoice, config: IndexerConfig, shape: AttentionShape, platform: Platform, budget: Budget
+) -> AttentionBackend:
+    if choice.name == "reference":
+        return ReferenceAttention(shape)
+    from dsa_indexer.hpu.attention.backend import HpuAttention
+
+    return HpuAttention(config, shape, platform, budget, choice.compile)
+
+
+def _require_triton() -> None:
+    remedy = "or pass backend='hpu' for plain PyTorch"
+    if importlib.util.find_spec("triton") is None:
+        raise Unavailable(f"the cuda back end needs Triton: install it, {remedy}")
+    import triton
+
+    if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
+        oldest = ".".join(map(str, OLDEST_TRITON))
+        raise Unavailable(
+            f"the cuda back end needs Triton {oldest} or later, got {triton.__version__}: upgrade, {remedy}"
+        )

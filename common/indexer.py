@@ -7,20 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from dsa_indexer import assembly, checks, dispatch
 from dsa_indexer import cache as caches
-from dsa_indexer.backend import Backend, Scratch, WarmupStep
+from dsa_indexer import checks, dispatch
+from dsa_indexer.backend import Backend
+from dsa_indexer.budget import Budget
 from dsa_indexer.cache import Cache
 from dsa_indexer.checks import HostIntegers
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.families.model_outputs import Formatter
 from dsa_indexer.layer_inputs import LayerArguments
-from dsa_indexer.modes import inference, without_autocast
 from dsa_indexer.planning import device_checks
-from dsa_indexer.planning.device import plan_from_block_list, plan_from_lengths
+from dsa_indexer.planning.device import plan_from_block_list, plan_from_lengths, plan_from_slot_mapping
 from dsa_indexer.planning.host import checked_step, plan_from_host
 from dsa_indexer.planning.plan import Plan, refresh
 from dsa_indexer.planning.rows import first_rows
+from dsa_indexer.platforms import inference, without_autocast
+from dsa_indexer.runtime import Runtime, assemble
 from dsa_indexer.sharding.base import HostArguments
 from dsa_indexer.sharding.options import ShardOptions
 from dsa_indexer.sharding.prefill_layout import checked_flags
@@ -52,7 +54,7 @@ class Indexer:
         validate: bool = False,
         compile: bool | None = None,
         emulate_fp8: bool = False,
-        share_scratch_with: "Indexer | None" = None,
+        share_scratch_with: "Indexer | Budget | None" = None,
         group: Any = None,
         shard: str | None = None,
         interleave: int | None = None,
@@ -63,37 +65,29 @@ class Indexer:
         self.config = config
         chosen, why_device = dispatch.choose_device(device)
         self.device: torch.device = chosen
-        scratch = Scratch(self.device)
-        if share_scratch_with is not None:
-            if not isinstance(share_scratch_with, Indexer) or share_scratch_with.device != self.device:
-                raise ValueError(f"share_scratch_with must be an Indexer on {self.device}, got {share_scratch_with!r}")
-            scratch = share_scratch_with._backend.scratch
-        reasons = []
-
-        def make(own: IndexerConfig) -> Backend:
-            created, reason = dispatch.create_backend(backend, own, self.device, scratch, compile, emulate_fp8)
-            reasons.append(reason)
-            return created
-
-        portable = dispatch.portable_for(self.device)
-        self._ranks: Ranks | None = group if group is None or isinstance(group, Ranks) else GroupRanks(group)
+        ranks: Ranks | None = group if group is None or isinstance(group, Ranks) else GroupRanks(group)
         options = ShardOptions(shard, interleave, min_saved_pairs)
-        with in_agreement(self._ranks, self.device, "Indexer()") as facts:
+        budget = self._budget(share_scratch_with)
+        with in_agreement(ranks, self.device, "Indexer()") as facts:
             facts.update(dataclasses.asdict(config), **options._asdict(), validate=validate)
             checks.choice("validate", validate, (True, False))
-            assembled = assembly.assemble(config, make, portable, self._ranks, options)
-            facts.update(backend=assembled.backend.name, fp8_max=assembled.backend.fp8_max)
+            choice = dispatch.choose_backend(backend, self.device, compile, emulate_fp8)
+            assembled = assemble(config, choice, dispatch.platform_for(self.device), budget, ranks, options)
+            traits = assembled.backend.traits
+            facts.update(backend=traits.name, fp8_max=traits.fp8_max)
         self._backend: Backend = assembled.backend
         self._sharded = assembled.sharded
+        self.runtime: Runtime = assembled.runtime
         self.shard = shard
+        self.validate = validate
+        self.backend: str = traits.name
+        self.reason: str = f"{why_device}; {choice.reason}: {traits.detail}"
+        self.fp8_max: float = traits.fp8_max
         self._holds_own_tokens = shard in ("prefill", "prefill+keys")
-        self.backend: str = self._backend.name
-        self.reason: str = f"{why_device}; {reasons[0]}: {self._backend.detail}"
-        self.fp8_max: float = self._backend.fp8_max
-        self._validate = validate
-        self._identity = f"{self!r} ({self._backend.detail})"
+        self._needs_inference_mode = traits.needs_inference_mode
+        self._identity = f"{self!r} ({traits.detail})"
         self._arguments = LayerArguments(self._backend, self._identity, validate)
-        self._formatter = Formatter(self._backend, portable, self._arguments)
+        self._formatter = Formatter(self._backend, self._arguments)
 
     def __repr__(self) -> str:
         shard = f", shard='{self.shard}' as {self._backend.key_shard}" if self._backend.key_shard.ranks > 1 else ""
@@ -102,18 +96,25 @@ class Indexer:
 
     def reserve(self) -> None:
         """Takes the scratch now, so that a server sizes its caches around it."""
-        self._backend.reserve()
+        self.runtime.budget.reserve()
+        self.runtime.platform.flush()
 
     def new_cache(self, num_blocks: int) -> Cache:
         """One layer's zeroed cache, with a pad block beyond `num_blocks` where the back end wants one."""
-        cache = caches.allocate(self.config, self.device, num_blocks, self._backend.wants_pad_block)
-        self._backend.adopt(cache)
+        cache = caches.allocate(self.config, self.device, num_blocks, self._backend.traits.wants_pad_block)
+        self._arguments.adopt(cache)
         return cache
 
     def wrap_cache(self, keys: torch.Tensor, scales: torch.Tensor | None = None, pad_block: int | None = None) -> Cache:
-        """Uses a server's tensors in place: keys with their scales, BF16 keys, or vLLM's uint8 pages."""
+        """Uses a server's tensors in place. Below, P is `config.page_keys` and D is `config.head_dim`.
+
+        Args:
+            keys: FP8 or BF16 [blocks, P, D] or [blocks * P, D], or vLLM's uint8 pages [blocks, P, D + 4].
+            scales: FP32 [blocks, P] or [blocks * P], for scaled FP8 keys that are not in vLLM's pages.
+            pad_block: a block that padding may overwrite.
+        """
         cache = caches.wrap(self.config, self.device, keys, scales, pad_block)
-        self._backend.adopt(cache)
+        self._arguments.adopt(cache)
         return cache
 
     def plan(
@@ -125,11 +126,20 @@ class Indexer:
         slot_mapping: HostIntegers | None = None,
         prefilling: Sequence[bool] | np.ndarray | None = None,
     ) -> Plan:
-        """Plans a step from the host's lengths, one per request. `seq_lens` includes this step's tokens."""
+        """Plans a step from the host's lengths.
+
+        Args:
+            query_lens: integers [requests]: each request's tokens in this step.
+            seq_lens: integers [requests]: each request's length, this step's tokens included.
+            block_table: int32 [requests, blocks], on the host or the device.
+            num_tokens: the server's own padded total.
+            slot_mapping: integers [tokens]: where each key goes, or -1. By default it follows from the block table.
+            prefilling: bools [requests], for `shard="prefill"`.
+        """
         arguments = HostArguments(query_lens, seq_lens, block_table, num_tokens, slot_mapping)
-        if not self._validate or self._ranks is None:
+        if not self.validate or self.runtime.ranks is None:
             return self._plan(arguments, prefilling)
-        with in_agreement(self._ranks, self.device, "plan()") as facts:
+        with in_agreement(self.runtime.ranks, self.device, "plan()") as facts:
             plan = self._plan(arguments, prefilling)
             step = checked_step(self.config, query_lens, seq_lens)
             facts.update(query_lens=brief(step.query_lens), seq_lens=brief(step.seq_lens), prefilling=brief(prefilling))
@@ -147,13 +157,22 @@ class Indexer:
         slot_mapping: torch.Tensor | None = None,
         out: Plan | None = None,
     ) -> Plan:
-        """Plans a step from device tensors, within static bounds. `out` is refreshed in place and returned."""
+        """Plans a step from device tensors, so that it can be captured or compiled.
+
+        Args:
+            query_start_loc: int32 or int64 [requests + 1]: each request's first token, then the total.
+            seq_lens: int32 or int64 [requests]: each request's length, this step's tokens included.
+            block_table: int32 [requests, blocks].
+            num_tokens, max_query_len, max_seq_len: static bounds. A request that breaks one stores nothing.
+            slot_mapping: int32 or int64 [num_tokens]: where each key goes, or -1.
+            out: an earlier plan with the same bounds, which is refreshed in place and returned.
+        """
         bounds = num_tokens, max_query_len, max_seq_len
         with inference():
             plan = plan_from_lengths(
                 self._backend, self._identity, query_start_loc, seq_lens, block_table, *bounds, slot_mapping
             )
-            if self._validate:
+            if self.validate:
                 device_checks.check_lengths(query_start_loc, seq_lens, *bounds)
                 if slot_mapping is not None:
                     device_checks.check_slot_mapping(slot_mapping, num_tokens)
@@ -168,22 +187,37 @@ class Indexer:
         block_usage: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> Plan:
-        """Plans a decode step from vllm-gaudi's flat block list: one token for each slot of `slot_mapping`."""
+        """Plans a decode step from vllm-gaudi's flat block list.
+
+        Args:
+            block_list: int32 or int64 [listed]: the blocks of all requests.
+            block_groups: int32 or int64 [listed]: each block's request, or -1 for padding.
+            block_usage: integer or floating [listed]: the tokens in each block.
+            slot_mapping: int32 or int64, with one element for each request: where its key goes, or -1.
+        """
         with inference():
             plan = plan_from_block_list(
                 self._backend, self._identity, block_list, block_groups, block_usage, slot_mapping
             )
-        if self._validate:
+        if self.validate:
             device_checks.check_block_list(self.config, plan.min_tokens, block_list, block_groups, block_usage)
             device_checks.check_slot_mapping(slot_mapping, plan.min_tokens)
         return plan
 
+    def plan_from_slots(self, slots: torch.Tensor) -> Plan:
+        """Plans `store` alone, from int32 or int64 `slots` on the device: a slot for each row of `k`, or -1."""
+        with inference():
+            plan = plan_from_slot_mapping(self._backend, self._identity, slots)
+        if self.validate:
+            device_checks.check_slot_mapping(slots, plan.min_tokens)
+        return plan
+
     def store(self, plan: Plan, k: torch.Tensor, cache: Cache) -> None:
-        """Quantises `k`, [tokens, head_dim], into the cache."""
+        """Quantises `k`, [tokens, head_dim] in BF16, FP16 or FP32, into the cache."""
         tokens, rows = self._arguments.keys(plan, k, cache)
         if rows < tokens:
             k = k[:rows]
-        if self._holds_own_tokens or (rows and self._backend.needs_inference_mode):  # ranks without tokens gather too
+        if self._holds_own_tokens or (rows and self._needs_inference_mode):  # ranks without tokens gather too
             with inference(), without_autocast(self.device):
                 self._backend.store(plan, k, cache)
         elif rows:
@@ -216,7 +250,7 @@ class Indexer:
         out = self._arguments.result(out, shape)
         if scores_out is not None:
             scores_out = self._arguments.result(scores_out, shape, "scores_out", torch.float32)
-        if rows == tokens > 0 and not self._backend.needs_inference_mode:
+        if rows == tokens > 0 and not self._needs_inference_mode:
             self._backend.select(plan, q, weights, cache, out, scores_out)
             return out
         with inference(), without_autocast(self.device):
@@ -243,7 +277,7 @@ class Indexer:
     def to_slots(
         self, plan: Plan, indices: torch.Tensor, block_stride: int | None = None, out: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Turns positions into slots, `block * block_stride + offset`. -1 stays -1."""
+        """Turns int32 positions, [tokens, columns], into int32 slots: `block * block_stride + offset`. -1 stays -1."""
         rows = self._arguments.indices(plan, indices, "topk", self.config.head_groups is not None)
         stride = self._arguments.block_stride(plan, block_stride)
         out = self._arguments.result(out, tuple(indices.shape))
@@ -283,6 +317,16 @@ class Indexer:
         """
         return self._formatter.list_pages(plan, indices, block_stride)
 
+    def _budget(self, sibling: "Indexer | Budget | None") -> Budget:
+        if isinstance(sibling, Budget):  # an adapter's second indexer works within a part of the first one's
+            return sibling
+        budget = Budget.on(self.device, self.config.max_scratch_mb)
+        if sibling is None:
+            return budget
+        if not isinstance(sibling, Indexer) or sibling.device != self.device:
+            raise ValueError(f"share_scratch_with must be an Indexer on {self.device}, got {sibling!r}")
+        return dataclasses.replace(budget, scratch=sibling.runtime.budget.scratch)
+
     def _plan(self, arguments: HostArguments, prefilling: Sequence[bool] | np.ndarray | None) -> Plan:
         flags = None
         if prefilling is not None:
@@ -294,11 +338,7 @@ class Indexer:
                 plan = plan_from_host(self._backend, self._identity, *arguments)
             else:
                 plan = self._sharded.plan_host(self._identity, arguments, flags)
-        if self._validate and isinstance(arguments.slot_mapping, torch.Tensor):
+        if self.validate and isinstance(arguments.slot_mapping, torch.Tensor):
             tokens = int(np.sum(np.asarray(arguments.query_lens)))  # the whole step's, of which a rank may hold fewer
             device_checks.check_slot_mapping(arguments.slot_mapping, tokens)
         return plan
-
-    def _rehearse(self, plan: Plan, step: WarmupStep) -> Plan:
-        with inference():
-            return self._backend.warmup_plan(plan, step)

@@ -5,9 +5,8 @@ import torch
 
 from dsa_indexer import checks
 from dsa_indexer.backend import Backend
-from dsa_indexer.cache import Cache, key_dtype
+from dsa_indexer.cache import Cache
 from dsa_indexer.checks import FLOATS, FP8
-from dsa_indexer.config import has_scales
 from dsa_indexer.planning import device_checks
 from dsa_indexer.planning.plan import HighestUsed, Plan
 from dsa_indexer.planning.rows import first_rows
@@ -23,7 +22,7 @@ class LayerArguments:
         self._validate = validate
         self._device = backend.device
         self._heads, self._dim, self._page_keys = config.num_heads, config.head_dim, config.page_keys
-        self._key_dtype, self._unscaled = key_dtype(config), not has_scales(config)
+        self._key_dtype, self._unscaled = config.key_format.dtype, not config.key_format.has_scales
 
     def keys(self, plan: Plan, k: torch.Tensor, cache: Cache) -> tuple[int, int]:
         """The rows of `k`, and how many of them the plan describes."""
@@ -45,6 +44,7 @@ class LayerArguments:
         if shape != (tokens, heads) or weights.dtype not in FLOATS or weights.device != device:
             checks.tensor("weights", weights, (tokens, heads), FLOATS, device)
         rows = self.planned_rows(plan, "q", tokens)
+        _refuse_slots_plan(plan)
         self._cache(plan, cache)
         return tokens, rows
 
@@ -66,6 +66,7 @@ class LayerArguments:
         shape = ("tokens", self._backend.config.head_groups or 0, width) if grouped else ("tokens", width)
         checks.tensor("indices", indices, shape, (torch.int32,), self._device)
         rows = self.planned_rows(plan, "indices", indices.shape[0])
+        _refuse_slots_plan(plan)
         if self._validate:
             device_checks.check_indices(self._backend.config, plan, first_rows(rows, indices))
         return rows
@@ -94,6 +95,10 @@ class LayerArguments:
             checks.no_overlap(name, out)
         return out
 
+    def adopt(self, cache: Cache) -> None:
+        self._backend.adopt(cache)
+        self._backend.budget.release()  # the caches have been sized
+
     def _highest(self, plan: Plan) -> HighestUsed:
         return device_checks.read_highest(self._backend.config, plan) if self._validate else plan.highest
 
@@ -109,9 +114,14 @@ class LayerArguments:
             wanted, got = ("no scales", "some") if self._unscaled else ("scales", "none")
             scale_format = self._backend.config.scale_format
             raise ValueError(f"cache must have {wanted} for scale_format={scale_format!r}, got one with {got}")
-        self._backend.adopt(cache)
+        self.adopt(cache)
         block, slot = self._highest(plan) if self._validate else plan.highest
         if block >= cache.num_blocks:
             raise ValueError(f"block_table must name blocks below the cache's {cache.num_blocks}, got {block}")
         if slot >= blocks * page_keys:
             raise ValueError(f"slot_mapping must name slots below the cache's {blocks * page_keys}, got {slot}")
+
+
+def _refuse_slots_plan(plan: Plan) -> None:
+    if plan.kind == "slots":
+        raise ValueError("plan must describe requests, got one from plan_from_slots, which serves store alone")

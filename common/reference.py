@@ -1,20 +1,24 @@
-"""The definition of the indexer, one row at a time. It keeps no budget, reads the device and cannot be captured."""
+"""The definitions of selection and attention, one row at a time. They keep no budget, and read the device."""
 
 import torch
 
-from dsa_indexer.backend import MIN_AMAX, Backend
+from dsa_indexer.backend import AttentionBackend, Backend, Traits
+from dsa_indexer.budget import Budget
 from dsa_indexer.cache import Cache
 from dsa_indexer.checks import FP8
 from dsa_indexer.config import IndexerConfig
+from dsa_indexer.key_format import MIN_AMAX
+from dsa_indexer.latent_format import AttentionShape
 from dsa_indexer.planning.plan import Plan
+from dsa_indexer.platforms import Platform
 
 
 def quantize(config: IndexerConfig, x: torch.Tensor, fp8_max: float) -> tuple[torch.Tensor, torch.Tensor]:
     """Values in the cache's dtype, and one FP32 scale for each vector along the last axis."""
-    if config.cache_dtype == "bf16" or x.dtype == FP8:
-        return x.bfloat16() if config.cache_dtype == "bf16" else x, torch.ones(x.shape[:-1], device=x.device)
+    if not config.key_format.is_fp8 or x.dtype == FP8:
+        return x.to(config.key_format.dtype), torch.ones(x.shape[:-1], device=x.device)
     scale = x.float().abs().amax(-1).clamp(min=MIN_AMAX).double() / fp8_max
-    scale = (scale if config.scale_format == "fp32" else scale.log2().ceil().exp2()).float()
+    scale = (scale.log2().ceil().exp2() if config.key_format.rounds_alike_everywhere else scale).float()
     return (x.float() / scale[..., None]).clamp(-fp8_max, fp8_max).to(FP8), scale
 
 
@@ -32,14 +36,43 @@ def top_positions(scores: torch.Tensor, topk: int) -> torch.Tensor:
     return positions[scores[positions].argsort(descending=True, stable=True)[:topk]].sort().values
 
 
+def attend(shape: AttentionShape, q: torch.Tensor, selected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """FP64 [heads, latent] and the log-sum-exp [heads], from q [heads, width] and a token's latents [keys, width]."""
+    logits = shape.scale * q.double() @ selected.double().T
+    return logits.softmax(1) @ selected[:, : shape.latent_dim].double(), logits.logsumexp(1)
+
+
+class ReferenceAttention(AttentionBackend):
+    def __init__(self, shape: AttentionShape) -> None:
+        self._shape = shape
+
+    def attend(
+        self,
+        q: torch.Tensor,
+        latents: torch.Tensor,
+        slots: torch.Tensor,
+        out: torch.Tensor,
+        lse_out: torch.Tensor | None,
+    ) -> None:
+        for row, own in enumerate(slots):
+            selected = latents.index_select(0, own[(own >= 0) & (own < len(latents))])
+            out[row], lse = attend(self._shape, q[row], self._shape.widen(selected, torch.float64))
+            if lse_out is not None:
+                lse_out[row] = lse
+
+
 class ReferenceBackend(Backend):
-    name = "reference"
-    detail = "plain PyTorch in FP64, one row at a time"
+    traits = Traits("reference", "plain PyTorch in FP64, one row at a time")
+
+    def __init__(self, config: IndexerConfig, platform: Platform, budget: Budget) -> None:
+        super().__init__(config, platform, budget)
+        budget.hold(0)  # so that nothing is reserved for it
 
     def store(self, plan: Plan, k: torch.Tensor, cache: Cache) -> None:
         slots = plan.slots[: len(k)].long()
-        values, scales = quantize(self.config, k[slots >= 0], self.fp8_max)
-        place = slots[slots >= 0] // self.config.page_keys, slots[slots >= 0] % self.config.page_keys
+        stored = (slots >= 0) & (slots < len(cache.keys) * self.config.page_keys)
+        values, scales = quantize(self.config, k[stored], self.traits.fp8_max)
+        place = slots[stored] // self.config.page_keys, slots[stored] % self.config.page_keys
         cache.keys[place] = values
         if cache.scales is not None:
             cache.scales[place] = scales
@@ -77,7 +110,7 @@ class ReferenceBackend(Backend):
     def _score_row(self, plan: Plan, row: int, q: torch.Tensor, weights: torch.Tensor, cache: Cache) -> torch.Tensor:
         positions = torch.arange(int(plan.visible[row]), device=self.device)
         blocks = plan.block_table[int(plan.request_ids[row]), positions // self.config.page_keys].long()
-        place = blocks, positions % self.config.page_keys
+        place = blocks.clamp(0, len(cache.keys) - 1), positions % self.config.page_keys
         key_scales = torch.ones_like(positions) if cache.scales is None else cache.scales[place]
-        values, q_scales = quantize(self.config, q[row], self.fp8_max)
+        values, q_scales = quantize(self.config, q[row], self.traits.fp8_max)
         return score(values, weights[row].float() * q_scales, cache.keys[place], key_scales).float()

@@ -5,10 +5,11 @@ import os
 import torch
 
 from dsa_indexer import checks
-from dsa_indexer.backend import Scratch
+from dsa_indexer.budget import Budget
 from dsa_indexer.config import IndexerConfig
-from dsa_indexer.cuda.hopper import compiler, source
 from dsa_indexer.cuda.hopper.pipeline import HopperPipeline
+from dsa_indexer.cuda.hopper.runtime import compiler
+from dsa_indexer.cuda.hopper.scoring.launch import HEAD_COUNTS, HEAD_DIM
 from dsa_indexer.cuda.pipeline import Pipeline
 from dsa_indexer.cuda.target import Target
 from dsa_indexer.cuda.triton.pipeline import TritonPipeline
@@ -17,15 +18,15 @@ VARIABLE = "DSA_INDEXER_CUDA_KERNELS"
 HOPPER = "sm_90"
 
 
-def create_pipeline(config: IndexerConfig, device: torch.device, target: Target, scratch: Scratch) -> Pipeline:
+def create_pipeline(config: IndexerConfig, device: torch.device, target: Target, budget: Budget) -> Pipeline:
     wanted = os.environ.get(VARIABLE) or "auto"
     checks.choice(VARIABLE, wanted, ("auto", "hopper", "triton"))
     obstacle = f"{VARIABLE} asks for Triton's" if wanted == "triton" else _obstacle_to_hopper(config, target)
     if obstacle is None:
-        return HopperPipeline(config, device, target, scratch)
+        return HopperPipeline(config, device, target, budget)
     if wanted == "hopper":
         raise ValueError(f"{VARIABLE} asks for the Hopper kernels, but {obstacle}")
-    pipeline = TritonPipeline(config, device, target, scratch)
+    pipeline = TritonPipeline(config, device, target, budget)
     if target.name == HOPPER:
         pipeline.detail += f" (not the Hopper kernels: {obstacle})"
     return pipeline
@@ -36,6 +37,6 @@ def _obstacle_to_hopper(config: IndexerConfig, target: Target) -> str | None:
         return f"they need {HOPPER}, got {target.name}"
     if not target.has_fp8:
         return "emulate_fp8 is set"
-    if config.cache_dtype != "fp8" or config.head_dim != source.HEAD_DIM or config.num_heads not in source.HEAD_COUNTS:
-        return f"they need an FP8 cache, and {' or '.join(map(str, source.HEAD_COUNTS))} heads of {source.HEAD_DIM}"
+    if not config.key_format.is_fp8 or config.head_dim != HEAD_DIM or config.num_heads not in HEAD_COUNTS:
+        return f"they need an FP8 cache, and {' or '.join(map(str, HEAD_COUNTS))} heads of {HEAD_DIM}"
     return compiler.absence()

@@ -27,20 +27,34 @@ def store(name: str, k: torch.Tensor, slots: torch.Tensor, cache: list[torch.Ten
     pipeline.store(k, slots, *split_views(pipeline.config, tuple(cache)))
 
 
-@torch.library.custom_op("dsa_indexer::rank", mutates_args=("out",))
-def rank(
+@torch.library.custom_op("dsa_indexer::select", mutates_args=("out", "scores_out"))
+def select(
     name: str,
-    select: bool,
     launches: list[int],
     inputs: list[torch.Tensor],
     cache: list[torch.Tensor],
     out: torch.Tensor,
+    scores_out: torch.Tensor | None,
 ) -> None:
-    """`select` or `scores`. `inputs` are the `Operands` that precede the cache's."""
-    pipeline, size = _pipelines[name], len(Launch._fields)
+    pipeline = _pipelines[name]
+    pipeline.select(*_unflattened(pipeline, launches, inputs, cache), out, scores_out)
+
+
+@torch.library.custom_op("dsa_indexer::scores", mutates_args=("out",))
+def scores(
+    name: str, launches: list[int], inputs: list[torch.Tensor], cache: list[torch.Tensor], out: torch.Tensor
+) -> None:
+    pipeline = _pipelines[name]
+    pipeline.scores(*_unflattened(pipeline, launches, inputs, cache), out)
+
+
+def _unflattened(
+    pipeline: Pipeline, launches: list[int], inputs: list[torch.Tensor], cache: list[torch.Tensor]
+) -> tuple[list[Launch], Operands]:
+    """`inputs` are the `Operands` that precede the cache's."""
+    size = len(Launch._fields)
     chunks = [Launch(*launches[first : first + size]) for first in range(0, len(launches), size)]
-    operands = Operands._make((*inputs, *split_views(pipeline.config, tuple(cache))))
-    (pipeline.select if select else pipeline.scores)(chunks, operands, out)
+    return chunks, Operands._make((*inputs, *split_views(pipeline.config, tuple(cache))))
 
 
 @torch.library.custom_op("dsa_indexer::to_slots", mutates_args=())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from dsa_indexer.backend import Scratch
+from dsa_indexer.budget import Budget
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.cuda.scheduling import Launch, Scheduler
 from dsa_indexer.cuda.triton import slots
@@ -26,15 +26,22 @@ class Operands(NamedTuple):
     scales: torch.Tensor | None
 
 
+def pad_results(first_row: int, out: torch.Tensor, scores_out: torch.Tensor | None) -> None:
+    """Answers the rows of padding, which no launch covers."""
+    out[first_row:].fill_(-1)
+    if scores_out is not None:
+        scores_out[first_row:].fill_(-torch.inf)
+
+
 class Pipeline(ABC):
     detail: str
 
-    def __init__(self, config: IndexerConfig, device: torch.device, scheduler: Scheduler, scratch: Scratch) -> None:
+    def __init__(self, config: IndexerConfig, device: torch.device, scheduler: Scheduler, budget: Budget) -> None:
         self.config = config
         self.scheduler = scheduler
         self._device = device
-        self._scratch = scratch
-        scratch.want(scheduler.capacity)
+        self._scratch = budget.scratch
+        budget.hold(scheduler.capacity)
 
     @abstractmethod
     def warmup_launches(self) -> list[Launch]:
@@ -49,7 +56,9 @@ class Pipeline(ABC):
         pass
 
     @abstractmethod
-    def select(self, launches: Iterable[Launch], step: Operands, out: torch.Tensor) -> None:
+    def select(
+        self, launches: Iterable[Launch], step: Operands, out: torch.Tensor, scores_out: torch.Tensor | None
+    ) -> None:
         pass
 
     @abstractmethod

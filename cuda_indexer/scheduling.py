@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from dsa_indexer.config import IndexerConfig, budget_bytes, budget_error, decode_tokens, max_keys
+from dsa_indexer.budget import Budget
+from dsa_indexer.config import IndexerConfig, decode_tokens, max_keys
 from dsa_indexer.intmath import ceil_div, largest, round_up
 from dsa_indexer.planning.chunking import Chunk, chunk_evenly, chunk_requests
 from dsa_indexer.planning.plan import HostStep
@@ -52,20 +53,19 @@ class SelectionNeeds(Protocol):
 
 
 class Scheduler:
-    def __init__(self, config: IndexerConfig, selector: SelectionNeeds) -> None:
+    def __init__(self, config: IndexerConfig, selector: SelectionNeeds, budget: Budget) -> None:
         self._config = config
         self._selector = selector
-        self._q_bytes = round_up(config.num_heads * config.head_dim * (1 if config.cache_dtype == "fp8" else 2), 16)
+        self._q_bytes = round_up(config.num_heads * config.head_dim * config.key_format.dtype.itemsize, 16)
         self._weight_bytes = round_up(4 * config.num_heads, 16)
         longest = max(max_keys(config), 1)
         least = sum(self.row_bytes(longest + WINDOW_ALIGNMENT, WINDOW_ALIGNMENT))
-        budget = budget_bytes(config)
-        if budget < least:
-            raise budget_error(config, "cuda", least)
+        if budget.bytes < least:
+            raise budget.too_small("this geometry on the cuda back end", least)
         # The allocator rounds large blocks up, and that counts too.
-        budget -= budget % (ALLOCATOR_BLOCK if budget >= 5 * ALLOCATOR_BLOCK else 512)
+        room = budget.bytes - budget.bytes % (ALLOCATOR_BLOCK if budget.bytes >= 5 * ALLOCATOR_BLOCK else 512)
         needed = config.max_num_batched_tokens * sum(self.row_bytes(longest, selector.widest_window(longest)))
-        self.capacity = max(min(budget, needed), least)
+        self.capacity = max(min(room, needed), least)
         self._room = functools.lru_cache(maxsize=1024)(self._rows_that_fit)
 
     def row_bytes(self, keys: int, window: int) -> RowBytes:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from dsa_indexer.checks import Unavailable
 from dsa_indexer.cuda.triton.jit import INTERPRETED
 
 OLDEST_CAPABILITY = (8, 0)
@@ -22,9 +23,7 @@ def describe(device: torch.device) -> Target:
     if device.type != "cuda":
         raise ValueError(f"the cuda back end needs a GPU, or TRITON_INTERPRET=1 on a CPU; got device {device}")
     if torch.version.hip:
-        raise RuntimeError(
-            "the cuda back end needs an NVIDIA GPU, got a ROCm one; pass backend='hpu' for plain PyTorch"
-        )
+        raise Unavailable("the cuda back end needs an NVIDIA GPU, got a ROCm one; pass backend='hpu' for plain PyTorch")
     properties = torch.cuda.get_device_properties(device)
     return for_capability((properties.major, properties.minor), properties.multi_processor_count)
 
@@ -32,5 +31,5 @@ def describe(device: torch.device) -> Target:
 def for_capability(capability: tuple[int, int], multiprocessors: int) -> Target:
     name = f"sm_{capability[0]}{capability[1]}"
     if capability < OLDEST_CAPABILITY:
-        raise RuntimeError(f"the cuda back end needs sm_80 or later, got {name}; pass backend='hpu' for plain PyTorch")
+        raise Unavailable(f"the cuda back end needs sm_80 or later, got {name}; pass backend='hpu' for plain PyTorch")
     return Target(name, capability >= FIRST_FP8_CAPABILITY, multiprocessors)

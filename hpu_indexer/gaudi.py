@@ -3,16 +3,37 @@
 import importlib.util
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from dsa_indexer.backend import E4M3_MAX
 from dsa_indexer.checks import FP8
+from dsa_indexer.key_format import E4M3_MAX
+from dsa_indexer.platforms import Platform
 
 # Gaudi 2 gives e4m3's top exponent to infinity and NaN.
 FP8_MAX_BY_CHIP = {"GAUDI2": 240.0, "GAUDI3": E4M3_MAX}
 COMPILE_BACKEND = "hpu_backend"
+
+
+@dataclass(frozen=True)
+class GaudiPlatform(Platform):
+    lazy: bool
+    on_gaudi = True
+
+    def chip(self) -> str:
+        return chip()
+
+    def synchronize(self) -> None:
+        synchronize()
+
+    def flush(self) -> None:
+        if self.lazy:
+            mark_step()
+
+    def to_fp8(self, values: torch.Tensor) -> torch.Tensor:
+        return cast_to_fp8(values)
 
 
 def _hpu() -> Any:

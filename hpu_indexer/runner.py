@@ -1,12 +1,16 @@
 """Runs programs as they are, under torch.compile or as HPU graphs: one graph for each program and shape."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from dsa_indexer.hpu import gaudi
-from dsa_indexer.hpu.indexer.programs import Program, Tensors
+from dsa_indexer.platforms import Platform
+
+Tensors = tuple[torch.Tensor, ...]
+Program = Callable[..., Tensors]
 
 GRAPH_INPUT_SHARE = 32  # an HPU graph's inputs may be one part in this many of the budget
 
@@ -87,9 +91,9 @@ class HpuGraphRunner(LazyRunner):
         return sum(tensor.numel() * tensor.element_size() for tensor in inputs) <= self._max_input_bytes
 
 
-def choose_runner(device: torch.device, compile: bool | None, graph_budget: int | None) -> Runner:
+def choose_runner(platform: Platform, compile: bool | None, graph_budget: int | None) -> Runner:
     """Without a `graph_budget` it captures no HPU graph, and so can run within a caller's capture."""
-    if not gaudi.drives(device):
+    if not platform.on_gaudi:
         return CompilingRunner("inductor") if compile else Runner()
     if gaudi.is_lazy():
         if compile is False or graph_budget is None:

@@ -2,11 +2,10 @@
 
 import argparse
 import importlib
-import sys
 from collections.abc import Sequence
 
 import dsa_indexer
-from dsa_indexer.scripts.support.verify import Mismatch
+from dsa_indexer.scripts.support.failures import exit_status
 
 COMMANDS = {
     "replay": "push requests through a chunked-prefill scheduler, checking sampled rows",
@@ -15,7 +14,6 @@ COMMANDS = {
     "check": "run the conformance cases on this device and print a report",
     "buckets": "write a Gaudi server's bucket file, and compare it with vllm-gaudi's strategies",
 }
-EXIT_WRONG_RESULT, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,13 +26,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_options(subparser)
         subparser.set_defaults(run=module.run)
     args = parser.parse_args(argv)
-    try:
-        return args.run(args)
-    except Mismatch as error:
-        print(f"dsa-indexer {args.command}: wrong result: {error}", file=sys.stderr)
-        return EXIT_WRONG_RESULT
-    except (OSError, RuntimeError, TypeError, ValueError) as error:
-        print(f"dsa-indexer {args.command}: error: {error}", file=sys.stderr)
-        return EXIT_BAD_INPUT
-    except KeyboardInterrupt:
-        return EXIT_INTERRUPTED
+    return exit_status(f"dsa-indexer {args.command}", lambda: args.run(args))

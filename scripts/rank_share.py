@@ -12,24 +12,11 @@ import torch
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.config import MAX_STEP_TOKENS, max_blocks
 from dsa_indexer.scripts.support import options, timing
+from dsa_indexer.scripts.support.lone_rank import LoneRank
 from dsa_indexer.scripts.support.sizes import size
 from dsa_indexer.sharding.options import SHARDS
-from dsa_indexer.sharding.ranks import Ranks
 
 COLLECTIVE_SECONDS = 20e-6
-
-
-class LoneRank(Ranks):
-    """One rank without the others, whose tensors it takes to equal its own."""
-
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
-        self.collectives = self.received_bytes = 0
-
-    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        self.collectives += 1
-        self.received_bytes += (self.size - 1) * tensor.numel() * tensor.element_size()
-        return torch.cat([tensor] * self.size)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -69,7 +56,7 @@ def _measure(args: argparse.Namespace, config: IndexerConfig) -> list[dict[str, 
         for part in tensor.split(4096):
             values = torch.randn(part.shape, device=single.device)
             part.copy_(values if part.ndim == 3 else values.abs())
-    rows = max(single._backend.padded_tokens(config.max_num_batched_tokens), config.max_num_batched_tokens)
+    rows = max(single.runtime.traits.padding.tokens(config.max_num_batched_tokens), config.max_num_batched_tokens)
     q = torch.randn((rows, config.num_heads, config.head_dim), dtype=torch.bfloat16, device=single.device)
     weights = torch.randn((rows, config.num_heads), device=single.device)
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from dsa_indexer.backend import E4M3_MAX
+from dsa_indexer.key_format import E4M3_MAX
 
+MAX_POSITIONS = 163840
 END_OF_TEXT = "<|end|>"
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant: "
 BLOCK = 128
@@ -21,7 +22,7 @@ GEOMETRY: dict[str, Any] = {
     "bos_token_id": 256,
     "eos_token_id": 256,
     "pad_token_id": None,
-    "max_position_embeddings": 163840,
+    "max_position_embeddings": MAX_POSITIONS,
     "num_hidden_layers": 3,
     "num_nextn_predict_layers": 1,
     "hidden_size": 128,

@@ -88,7 +88,7 @@ def test_imports_keep_their_direction(folder):
         ("common/planning/plan.py", "def f():\n from dsa_indexer.hpu import gaudi"),
         (DISPATCH, "from dsa_indexer import cuda"),
         (DISPATCH, "def f():\n import dsa_indexer.warmup"),
-        ("hpu_indexer/indexer/layer.py", "from ..cuda.jit import kernel"),
+        ("hpu_indexer/indexer/layer.py", "from ...cuda.triton.jit import kernel"),
         ("warmup/run.py", "importlib.import_module(f'dsa_indexer.scripts.{name}')"),
         ("integrations/vllm/adapter.py", "from dsa_indexer.scripts.support.verify import require"),
         ("hpu_indexer/indexer/layer.py", "def f():\n import habana_frameworks.torch"),

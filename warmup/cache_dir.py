@@ -1,4 +1,4 @@
-"""A folder of compiled graphs, and the manifests that say what it was filled for. Nothing in it is ever deleted."""
+"""A folder of compiled graphs, and the manifests that say what it was filled for. Only damaged files are deleted."""
 
 import errno
 import fcntl
@@ -12,19 +12,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from dsa_indexer.warmup.compiled_files import INDUCTOR_FOLDER, TRITON_FOLDER, damaged, discard, sizes_in
 from dsa_indexer.warmup.files import replace_file
 
 FORMAT, FORMAT_VERSION = "dsa-indexer warmup manifest", 1
 OWN_PREFIX = "dsa-indexer."
 INDUCTOR_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 RECIPE_CACHE_MB = 40960
-RECIPE_SUFFIXES = (".recipe", ".metadata")
-TRITON_FOLDER, INDUCTOR_FOLDER = "triton", "inductor"
 LEAST_FREE_BYTES = 1 << 20
 MAX_MANIFEST_BYTES = 64 << 20
 
 Entry = dict[str, Any]
-"""One filling: its `facts`, whether it is `complete`, and the count and `paths` of the compilers' `files` by then."""
+"""One filling: its `facts`, whether it is `complete`, and the count, `paths` and `sizes` of its `files`."""
 
 
 class DamagedManifest(ValueError):
@@ -60,24 +59,18 @@ class WarmupCache:
         return self.directory / f"{OWN_PREFIX}{part}.json"
 
     def compiled_files(self) -> set[str]:
-        """By their paths within the folder, which may hold a user's files too. Compilers write only as they compile."""
-        recipes = (path for suffix in RECIPE_SUFFIXES for path in self.directory.rglob(f"*{suffix}"))
-        others = (
-            Path(folder, name)
-            for compiler in (TRITON_FOLDER, INDUCTOR_FOLDER)
-            for folder, _, names in os.walk(self.directory / compiler)
-            for name in names
-            if Path(folder).name != "__pycache__" and not name.endswith(".lock")
-        )
-        return {path.relative_to(self.directory).as_posix() for path in (*recipes, *others)}
+        return set(sizes_in(self.directory))
 
     def staleness(self, facts: Mapping[str, Any], part: str) -> list[str]:
         """Why a process with these facts would have to compile; empty if it would not."""
         entries = self._read(part)
         if not entries:
             return [f"manifest: {self.manifest_path(part)} does not exist"]
-        wanted, files = _flatten(facts), self.compiled_files()
-        return min((_differences(entry, wanted, files) for entry in reversed(entries)), key=len)
+        wanted, sizes = _flatten(facts), sizes_in(self.directory)
+        lines = min((_differences(entry, wanted, set(sizes)) for entry in reversed(entries)), key=len)
+        if broken := damaged(self.directory, sizes, _recorded_sizes(entries)):
+            lines.append(f"files: the cache has {len(broken)} cut short, such as {broken[0]}")
+        return lines
 
     @contextmanager
     def filling(self, facts: Mapping[str, Any], part: str) -> Iterator[None]:
@@ -87,6 +80,7 @@ class WarmupCache:
             self.directory.mkdir(parents=True, exist_ok=True)
             with self._lock():
                 entries = self._read_or_set_aside(part)
+                self._repair(entries)
                 entry = next((entry for entry in entries if entry["facts"] == wanted), None)
                 if entry is None:
                     entries.append(entry := {"facts": wanted, "complete": False, "files": 0})
@@ -96,8 +90,10 @@ class WarmupCache:
                 yield
                 if self._is_full():  # a compiler may give up on its cache without a word
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                paths = sorted(self.compiled_files())
-                entry.update(complete=True, files=len(paths), paths=paths)
+                sizes = dict(sorted(sizes_in(self.directory).items()))
+                for other in entries:  # a file that was compiled again may have another size
+                    other.pop("sizes", None)
+                entry.update(complete=True, files=len(sizes), paths=list(sizes), sizes=list(sizes.values()))
                 self._write(part, entries)
         except Exception as error:
             # Compilers wrap the error in their own, so the disk itself is asked too.
@@ -107,6 +103,15 @@ class WarmupCache:
                     "free some space and run again to resume"
                 ) from error
             raise
+
+    def _repair(self, entries: list[Entry]) -> None:
+        sizes = sizes_in(self.directory)
+        broken = damaged(self.directory, sizes, _recorded_sizes(entries))
+        if broken:
+            self._notify(f"Files in {self.directory} are cut short, and will be compiled again: {len(broken)}.")
+        kernels = {Path(name).parent for name in sizes if Path(name).parent.parent == Path(TRITON_FOLDER)}
+        lost = [name for entry in entries for name in entry.get("paths", ()) if name not in sizes]
+        discard(self.directory, [*broken, *(name for name in lost if Path(name).parent in kernels)])
 
     def _is_full(self) -> bool:
         return self.directory.is_dir() and shutil.disk_usage(self.directory).free < LEAST_FREE_BYTES
@@ -167,7 +172,14 @@ def _is_entry(entry: Any) -> bool:
     kinds = {"facts": dict, "complete": bool, "files": int}
     if not isinstance(entry, dict) or not all(isinstance(entry.get(name), kind) for name, kind in kinds.items()):
         return False
-    return isinstance(paths := entry.get("paths", []), list) and all(isinstance(path, str) for path in paths)
+    lists = ((entry.get("paths", []), str), (entry.get("sizes", []), int))
+    return all(isinstance(items, list) and all(isinstance(item, kind) for item in items) for items, kind in lists)
+
+
+def _recorded_sizes(entries: list[Entry]) -> dict[str, int]:
+    """Those of the last whole run."""
+    last = next((entry for entry in entries if "sizes" in entry), {})
+    return dict(zip(last.get("paths", ()), last.get("sizes", ()), strict=False))
 
 
 def _flatten(facts: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

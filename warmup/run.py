@@ -26,22 +26,23 @@ def warm_up(indexer: Indexer, cache: Cache, buckets: ServerBuckets = None, *, pr
     """
     if not isinstance(indexer, Indexer):
         raise TypeError(f"indexer must be an Indexer, got {type(indexer).__name__}")
-    with in_agreement(indexer._ranks, indexer.device, "warm_up()") as facts:
+    with in_agreement(indexer.runtime.ranks, indexer.device, "warm_up()") as facts:
         totals = totals_to_warm(indexer.config, buckets)
-        steps, graphs = indexer._backend.warmup_steps(totals), indexer._backend.warmup_graphs(totals)
+        steps, graphs = indexer.runtime.warmup(totals)
         facts.update({"buckets": brief(totals), "the number of warmup steps": len(steps)})
     if progress and graphs:
         print(f"dsa-indexer: warming {graphs} graphs on {indexer.device}", file=sys.stderr, flush=True)
     for step in tqdm(steps, desc="Warming up", unit="step", leave=False, disable=None if progress else True):
         _run(indexer, cache, step)
-    indexer._backend.synchronize()
+    indexer.runtime.platform.synchronize()
 
 
 def _run(indexer: Indexer, cache: Cache, step: WarmupStep) -> None:
     config = indexer.config
     no_blocks = torch.zeros((0, 0), dtype=torch.int32)
     indexer.plan([], [], no_blocks, step.tokens, slot_mapping=[])  # given slots take other operators
-    plan = indexer._rehearse(indexer.plan([], [], no_blocks, step.tokens), step)
+    with torch.inference_mode():
+        plan = step.prepare(indexer.plan([], [], no_blocks, step.tokens))
 
     def zeros(dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.zeros((step.tokens, *shape), dtype=dtype, device=indexer.device)
@@ -52,7 +53,9 @@ def _run(indexer: Indexer, cache: Cache, step: WarmupStep) -> None:
     for q_dtype, weight_dtype in itertools.product((*dtypes, FP8) if step.every_dtype else dtypes, dtypes):
         shape = config.num_heads, config.head_dim
         q = zeros(q_dtype, *shape, 2)[..., 1] if step.strided else zeros(q_dtype, *shape)
-        indices = indexer.select(plan, q, zeros(weight_dtype, config.num_heads), cache)
+        weights = zeros(weight_dtype, config.num_heads)
+        indices = indexer.select(plan, q, weights, cache)
+        indexer.select(plan, q, weights, cache, scores_out=torch.empty_like(indices, dtype=torch.float32))
     indexer.to_slots(plan, indices)
     if config.selects == "pools":
         for pools in (indices,) if config.head_groups is None else indices.unbind(1):

@@ -2,9 +2,9 @@
 
 import torch
 
+from dsa_indexer.backend import Wrapper
 from dsa_indexer.cache import Cache
 from dsa_indexer.planning.plan import Plan
-from dsa_indexer.wrapper import Wrapper
 
 
 class HeadGroups(Wrapper):

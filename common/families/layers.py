@@ -1,22 +1,17 @@
 """Reads from a model's config which layers run an indexer, and which reuse another's indices."""
 
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from dsa_indexer import checks
-from dsa_indexer.families.model_config import (
-    PRESETS,
-    REGION_DEFAULTS,
-    Model,
-    integers,
-    model_fields,
-    read_config,
-    v4_ratio,
-)
+from dsa_indexer.families import geometry, screening
+from dsa_indexer.families.config_keys import MAX_LAYERS, V4, V4_RATIO, ConfigKeys
+from dsa_indexer.families.model_config import Model, read_config
 
-MAX_LAYERS = 1 << 16
-FAMILIES = (*(preset["model_type"] for preset in PRESETS.values()), "glm5_next_text")
-UNINDEXED_LAYER_TYPES = ("linear_attention", "sliding_attention")
+FULL, V4_INDEXED = "full_attention", "compressed_sparse_attention"
+INDEXED_TYPES = {"indexed_attention", "deepseek_sparse_attention", "sparse_attention", "sparse", V4_INDEXED}
+UNINDEXED_TYPES = {"linear_attention", "sliding_attention", "heavily_compressed_attention", "mamba", "conv"}
+ALWAYS_SPARSE = ("deepseek_v32", "glm_moe_dsa", "glm5_next")  # these give a "full_attention" layer an indexer too
 
 
 class SparseLayer(NamedTuple):
@@ -30,65 +25,94 @@ class SparseLayer(NamedTuple):
 
 
 def sparse_layers(model: Model) -> dict[int, SparseLayer]:
-    """By layer number, for a model folder, a config.json, its parsed contents or a Hugging Face id."""
-    config, source = read_config(model)
-    family = config.get("model_type")
-    if family is not None and (family not in FAMILIES or config.get("sparse_config") is not None):
-        model_fields(model)  # refuses a model without an indexer
-    count = checks.integer(f"num_hidden_layers of {source}", config.get("num_hidden_layers"), 1, MAX_LAYERS)
-    ratios = _ratios(config, count, source)
-    selecting = integers(config, "index_source_layer_ids", source) or _unshared(config, count, source)
-    selecting = [layer for layer in selecting if layer in ratios]
-    caching = integers(config, "kv_source_layer_ids", source) or selecting
+    """By layer number, for a preset, a model folder, a config.json, its parsed contents or a Hugging Face id."""
+    keys = read_config(model)
+    if keys.get("model_type") is not None or keys.get("architectures"):  # otherwise, a bare description of layers
+        screening.require_an_indexer(keys)
+    screening.refuse_unknown_keys(keys)
+    count = keys.layer_count()
+    ratios = _ratios(keys, count)
+    selecting = sorted(ratios.keys() & _selecting(keys, count, ratios))
+    caching = sorted(keys.integers("kv_source_layer_ids")) or selecting
 
     def latest(candidates: list[int], layer: int, what: str) -> int:
-        if not any(other <= layer for other in candidates):
-            raise ValueError(f"layer {layer} of {source} shares {what}, but no earlier layer has any")
-        return max(other for other in candidates if other <= layer)
+        if not (earlier := bisect_right(candidates, layer)):
+            raise ValueError(f"layer {layer} of {keys.source} shares {what}, but no earlier layer has any")
+        return candidates[earlier - 1]
 
     sources = {layer: latest(selecting, layer, "indices") for layer in ratios}
     return {layer: SparseLayer(ratios[layer], own, latest(caching, own, "keys")) for layer, own in sources.items()}
 
 
-def _ratios(config: Mapping[str, Any], count: int, source: str) -> dict[int, int]:
+def _ratios(keys: ConfigKeys, count: int) -> dict[int, int]:
     """Of the layers that attend sparsely."""
-    family, given = config.get("model_type"), integers(config, "compress_ratios", source)[:count]
-    if given and (len(given) < count or min(given) < 0):
-        raise ValueError(f"compress_ratios of {source} must be 0 or more for each of {count} layers, got {given}")
-    types = config.get("layer_types")
-    if types is not None and (not isinstance(types, list) or len(types) < count):
-        raise ValueError(f"layer_types of {source} must list at least {count} layers, got {types!r}")
-    if family == "deepseek_v4":
-        ratio = v4_ratio(config)
-        if types is not None:
-            return {layer: ratio for layer in range(count) if types[layer] == "compressed_sparse_attention"}
-        if given:
-            return {layer: ratio for layer, own in enumerate(given) if own == ratio}
-        return dict.fromkeys(range(3, count, 2), ratio)  # transformers' default
-    if given:
-        return {layer: ratio for layer, ratio in enumerate(given) if ratio}
-    regions, ratio = config.get("sparse_config"), config.get("index_kpool") or 1
-    if isinstance(regions, Mapping):
-        ratio = regions.get("region_block_size") or REGION_DEFAULTS["region_block_size"]
-    if types is None and family in ("glm5_next", "glm5_next_text"):
-        return dict.fromkeys(range(3, count, 4), ratio)  # transformers' default
-    return {layer: ratio for layer in range(count) if types is None or types[layer] not in UNINDEXED_LAYER_TYPES}
+    listed, has_types = geometry.listed_ratios(keys), keys.get("layer_types") is not None
+    if listed and len(listed) < count and not (keys.family == V4 and has_types):
+        raise ValueError(f"{keys.name('compress_ratios')} must cover {count} layers, got {listed}")
+    if keys.family == V4:
+        ratio = geometry.v4_ratio(keys)
+        if listed and not has_types:
+            return {layer: ratio for layer, own in enumerate(listed) if own in (V4_RATIO, ratio)}
+    elif listed:
+        return {layer: ratio for layer, ratio in enumerate(listed) if ratio}
+    elif screening.has_regions(keys) or keys.get("sparse_config") == {}:
+        ratio = geometry.region_fields(keys)["compress_ratio"]
+    else:
+        ratio = geometry.pool_size(keys)
+    return dict.fromkeys(_layers_by_type(keys, count) if has_types else _default_layers(keys, count), ratio)
 
 
-def _unshared(config: Mapping[str, Any], count: int, source: str) -> list[int]:
-    """By the first of three ways to say so that the config uses."""
-    types, pattern = config.get("indexer_types"), config.get("index_topk_pattern")
-    if types is not None:
-        if not isinstance(types, list) or len(types) != count or any(each not in ("full", "shared") for each in types):
-            raise ValueError(
-                f"indexer_types of {source} must be 'full' or 'shared' for each of {count} layers, got {types!r}"
-            )
-        return [layer for layer in range(count) if types[layer] == "full"]
+def _layers_by_type(keys: ConfigKeys, count: int) -> list[int]:
+    types = _per_layer(keys, "layer_types", count, INDEXED_TYPES | UNINDEXED_TYPES | {FULL})
+    # Beside layers that are marked as sparse, "full_attention" means dense. Older configs mark none.
+    is_full_sparse = keys.family in ALWAYS_SPARSE or keys.get("use_dsa") or INDEXED_TYPES.isdisjoint(types)
+    return [layer for layer, kind in enumerate(types) if kind in INDEXED_TYPES or (kind == FULL and is_full_sparse)]
+
+
+def _default_layers(keys: ConfigKeys, count: int) -> Collection[int]:
+    """As transformers fills in a missing `layer_types`."""
+    if keys.family == "dots3_note" and keys.flag("use_sliding_window", True):
+        return [layer for layer in range(count) if layer == 0 or layer % 4 == 1]
+    return {V4: range(3, count, 2), "glm5_next": range(3, count, 4)}.get(keys.family, range(count))
+
+
+def _selecting(keys: ConfigKeys, count: int, sparse: Collection[int]) -> Collection[int]:
+    """The layers that run an indexer if they are sparse, by the first way to say so that the config uses."""
+    if sources := keys.integers("index_source_layer_ids"):
+        return sources
+    for key in ("indexer_types", "index_sharing"):
+        if keys.get(key) is not None:
+            kinds = _per_layer(keys, key, count, {"full", "shared"})
+            return [layer for layer, kind in enumerate(kinds) if kind == "full"]
+    if keys.family != V4:
+        return _scheduled(keys, range(count))
+    # Only vllm-ascend shares on V4. It does so on request, and counts only the layers that have an indexer.
+    return _scheduled(keys, sparse) if keys.flag("use_index_cache", False) else sparse
+
+
+def _scheduled(keys: ConfigKeys, layers: Collection[int]) -> list[int]:
+    """Those of `layers` that select, by their place among them."""
+    pattern = keys.get("index_topk_pattern")
     if pattern is not None:
-        if not isinstance(pattern, (str, list)) or any(each not in ("F", "S", "full", "shared") for each in pattern):
-            raise ValueError(f"index_topk_pattern of {source} must have an F or S for each layer, got {pattern!r}")
-        return [layer for layer in range(count) if layer >= len(pattern) or pattern[layer] in ("F", "full")]
-    given = {key: value for key, value in config.items() if value is not None}
-    every = checks.integer(f"index_topk_freq of {source}", given.get("index_topk_freq", 1), 1)
-    offset = checks.integer(f"index_skip_topk_offset of {source}", given.get("index_skip_topk_offset", 2), 0)
-    return [layer for layer in range(count) if max(layer - offset + 1, 0) % every == 0]
+        if not isinstance(pattern, (str, list, tuple)) or any(
+            each not in ("F", "S", "full", "shared") for each in pattern
+        ):
+            raise ValueError(f"{keys.name('index_topk_pattern')} must have an F or S for each layer, got {pattern!r}")
+        return [layer for place, layer in enumerate(layers) if place >= len(pattern) or pattern[place] in ("F", "full")]
+    if (every := keys.integer("cli_factor", 1, low=0)) > 1:  # LongCat's name for it
+        offset = 1
+    else:
+        every = max(keys.integer("index_topk_freq", 1, low=-MAX_LAYERS), 1)  # as transformers reads it
+        offset = keys.integer("index_skip_topk_offset", 2, low=-MAX_LAYERS)
+    return [layer for place, layer in enumerate(layers) if max(place - offset + 1, 0) % every == 0]
+
+
+def _per_layer(keys: ConfigKeys, key: str, count: int, allowed: set[str]) -> list[Any]:
+    """Later entries are those of MTP layers, or of layers that were cut off."""
+    values = keys.get(key)
+    if not isinstance(values, (list, tuple)) or len(values) < count:
+        raise ValueError(f"{keys.name(key)} must be a list that covers {count} layers, got {values!r}")
+    for value in values[:count]:
+        if not isinstance(value, str) or value not in allowed:
+            raise ValueError(f"{keys.name(key)} must hold only {', '.join(map(repr, sorted(allowed)))}, got {value!r}")
+    return list(values[:count])

@@ -1,4 +1,4 @@
-"""The `Indexer`'s methods for a model's own output: their checks, around the arithmetic of `outputs`."""
+"""The `Indexer`'s methods for a model's own output: their checks, around the arithmetic of `pools_and_regions`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,15 +10,14 @@ from dsa_indexer.backend import Backend
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.families import pools_and_regions
 from dsa_indexer.layer_inputs import LayerArguments
-from dsa_indexer.modes import inference
 from dsa_indexer.planning.plan import Plan
 from dsa_indexer.planning.rows import first_rows
-from dsa_indexer.portable import Portable
+from dsa_indexer.platforms import inference
 
 
 class Formatter:
-    def __init__(self, backend: Backend, portable: Portable, arguments: LayerArguments) -> None:
-        self._config, self._backend, self._portable, self._arguments = backend.config, backend, portable, arguments
+    def __init__(self, backend: Backend, arguments: LayerArguments) -> None:
+        self._config, self._backend, self._arguments = backend.config, backend, arguments
 
     def expand_pools(self, plan: Plan, indices: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
         config = self._selecting("pools", "expand_pools")
@@ -41,14 +40,16 @@ class Formatter:
         width = config.topk
         if num_regions is not None:
             width = min(width, checks.integer("num_regions", num_regions, max(min(plan.max_keys, width), 1)))
-        with self._formatting(plan):
-            current = pools_and_regions.current_regions(_seen_tokens(plan, indices.shape[0]), config.compress_ratio)
-            current = current.view(-1, *(1,) * (indices.ndim - 1)).expand(*indices.shape[:-1], 1)
-            regions = torch.where(current >= 0, indices[..., :width], -1)
-            if not history_only:
-                padded = pools_and_regions.left_padded(regions.flatten(0, -2), current.flatten())
-                regions = padded.view(*indices.shape[:-1], width + 1)
-            return regions.to(dtype)
+        self._backend.platform.end_graph(plan)  # and no inference mode, whose tensors a caller could not edit
+        current = pools_and_regions.current_regions(_seen_tokens(plan, indices.shape[0]), config.compress_ratio)
+        current = current.view(-1, *(1,) * (indices.ndim - 1)).expand(*indices.shape[:-1], 1)
+        regions = torch.where(current >= 0, indices[..., :width], -1)
+        if not history_only:
+            padded = pools_and_regions.left_padded(regions.flatten(0, -2), current.flatten())
+            regions = padded.view(*indices.shape[:-1], width + 1)
+        regions = regions.to(dtype)
+        self._backend.platform.end_graph(plan)
+        return regions
 
     def list_pages(
         self, plan: Plan, indices: torch.Tensor | None, block_stride: int | None
@@ -67,6 +68,10 @@ class Formatter:
         pages = torch.empty((rows, config.topk + 1), dtype=torch.int32, device=self._backend.device)
         if not rows:
             return pages.new_zeros(tokens + 1), pages.view(0)
+        # Made outside inference mode, so that the caller can edit them.
+        starts_out, pages_out = (
+            torch.empty(size, dtype=pages.dtype, device=pages.device) for size in (tokens + 1, pages.numel())
+        )
         with self._formatting(plan):
             current = pools_and_regions.current_regions(_seen_tokens(plan, rows), config.compress_ratio)
             if indices is None:
@@ -76,7 +81,9 @@ class Formatter:
                 regions = pools_and_regions.right_padded(history, current)
             self._backend.to_slots(plan, regions, stride, pages)
             starts, pages = pools_and_regions.compact(regions, pages)
-            return starts if rows == tokens else torch.cat((starts, starts[-1:].expand(tokens - rows))), pages
+            starts_out.copy_(starts if rows == tokens else torch.cat((starts, starts[-1:].expand(tokens - rows))))
+            pages_out.copy_(pages)
+        return starts_out, pages_out
 
     def _selecting(self, unit: str, method: str) -> IndexerConfig:
         if self._config.selects != unit:
@@ -86,9 +93,9 @@ class Formatter:
     @contextmanager
     def _formatting(self, plan: Plan) -> Iterator[None]:
         with inference():
-            self._portable.end_graph(plan)
+            self._backend.platform.end_graph(plan)
             yield
-            self._portable.end_graph(plan)
+            self._backend.platform.end_graph(plan)
 
 
 def _seen_tokens(plan: Plan, rows: int) -> torch.Tensor:

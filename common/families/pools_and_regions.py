@@ -5,7 +5,7 @@
 
 import torch
 
-from dsa_indexer.planning.rows import floor_div, iota, take
+from dsa_indexer.planning.rows import count_reached, floor_div, iota, take
 
 
 def expand_pools(pools: torch.Tensor, seen: torch.Tensor, pool_size: int, width: int) -> torch.Tensor:
@@ -50,7 +50,7 @@ def compact(regions: torch.Tensor, pages: torch.Tensor) -> tuple[torch.Tensor, t
     counts = _counts(regions)
     ends = counts.cumsum(0, dtype=torch.int32)
     entry = iota(rows * width, pages)
-    row = torch.searchsorted(ends, entry, right=True, out_int32=True)
+    row = count_reached(ends, rows * width)
     last = row.clamp(max=rows - 1)
     listed = take(pages, last * width + (entry - take(ends - counts, last)).clamp(max=width - 1))
     return torch.nn.functional.pad(ends, (1, 0)), torch.where(row < rows, listed, -1)

@@ -10,8 +10,18 @@ from dsa_indexer import checks
 from dsa_indexer.backend import Backend
 from dsa_indexer.config import MAX_STEP_TOKENS, decode_tokens, max_blocks
 from dsa_indexer.intmath import ceil_div
-from dsa_indexer.planning.plan import BlockStep, DeviceStep, HighestUsed, Plan, Rows
-from dsa_indexer.planning.rows import iota, keeps_seen_tokens, key_slots, own_copy, running_count, take, visible_keys
+from dsa_indexer.planning.plan import BlockStep, DeviceStep, HighestUsed, Plan, Rows, Schedule
+from dsa_indexer.planning.rows import (
+    count_reached,
+    iota,
+    keeps_seen_tokens,
+    key_slots,
+    narrowed,
+    own_copy,
+    running_count,
+    take,
+    visible_keys,
+)
 
 Arguments = ParamSpec("Arguments")
 
@@ -57,18 +67,21 @@ def plan_from_lengths(
         )
     mapping = None if slot_mapping is None else _flat_mapping(slot_mapping, num_tokens, device)
 
-    # The clamps keep every access in bounds when unchecked values break their promises.
-    starts = query_start_loc.int().clamp(0, num_tokens)
+    # Unchecked values may break their promises. The clamps keep reads in bounds, and such a request stores nothing.
+    given, lengths = narrowed(query_start_loc), narrowed(seq_lens)
+    starts, counts = given.clamp(0, num_tokens), given[1:] - given[:-1]
+    sound = (counts <= lengths.clamp(max=max_query_len)) & (lengths <= max_seq_len)
+    sound = sound & (given[:-1] >= 0) & (given[1:] <= num_tokens) & (counts.amin(0, keepdim=True) >= 0)
     token = iota(num_tokens, starts)
     # Not `starts[1:]`: Inductor in PyTorch 2.11 mishandles a sliced sequence.
-    request = (torch.searchsorted(starts, token, right=True, out_int32=True) - 1).clamp(0, requests - 1)
-    real = token < starts[requests:]
-    seen_tokens = (take(seq_lens.int() - starts[1:], request) + token + 1).clamp(0, max_seq_len)
-    seen_tokens = torch.where(real, seen_tokens, 0)
-    decoding = take(starts[1:] - starts[:-1], request) <= decode_tokens(config)
+    request = count_reached(starts, num_tokens) - 1
+    real, request = (request >= 0) & (request < requests), request.clamp(0, requests - 1)
+    seen_tokens = torch.where(real, (take(lengths - starts[1:], request) + token + 1).clamp(0, max_seq_len), 0)
+    decoding = take(counts, request) <= decode_tokens(config)
 
     table = own_copy(block_table[:requests, :blocks])
-    slots = key_slots(config, table, request, shard.count_if_newest(seen_tokens), mapping)
+    storing = shard.count_if_newest(torch.where(take(sound, request), seen_tokens, 0))
+    slots = key_slots(config, table, request, storing, mapping)
     max_keys = max_seq_len // config.compress_ratio
     return Plan(
         owner=owner,
@@ -79,7 +92,7 @@ def plan_from_lengths(
         rows=Rows(torch.where(real, request, -1), visible_keys(config, shard, seen_tokens), slots, decoding.int()),
         block_table=table,
         table_blocks=starts.new_full((1,), blocks),
-        schedule=backend.schedule_device(DeviceStep(starts, num_tokens, max_query_len, max_keys)),
+        schedule=backend.schedule(DeviceStep(starts, num_tokens, max_query_len, max_keys)),
         highest=HighestUsed(),
         seen_tokens=seen_tokens if keeps_seen_tokens(config, shard) else None,
     )
@@ -105,21 +118,18 @@ def plan_from_block_list(
     width = min(listed, max_blocks(config))
     max_seq_len = min(width * config.block_size, config.max_model_len)
 
-    blocks, owners, usage = own_copy(block_list), own_copy(block_groups), block_usage.int()
+    blocks, owners = own_copy(narrowed(block_list)), own_copy(narrowed(block_groups))
+    usage = block_usage.clamp(-1, 2 * config.block_size).int()
     request = iota(requests, blocks)
     owned = owners[None, :] == request[:, None]
-    seen_tokens = torch.where(owned, usage[None, :], 0).sum(1, dtype=torch.int32).clamp(0, max_seq_len)
-    # A request's full blocks count in list order and its unfinished one last, wherever that stands.
-    full = owned & (usage >= config.block_size)[None, :]
-    full_so_far = running_count(full)
-    column = iota(width, blocks)[None, :].expand(requests, width).contiguous()
-    nth_full = torch.searchsorted(full_so_far, column, right=True, out_int32=True)
-    unfinished = torch.where(owned & ~full & (usage > 0)[None, :], iota(listed, blocks)[None, :], 0).amax(1, True)
-    entries = torch.where(nth_full < listed, nth_full, unfinished)
+    total = torch.where(owned, usage[None, :], 0).sum(1, dtype=torch.int32)
+    sound = (total <= max_seq_len) & ~(owned & ((usage < 0) | (usage > config.block_size))[None, :]).any(1)
+    seen_tokens = total.clamp(0, max_seq_len)
+    entries = _list_entries(owned, usage, config.block_size, width)
 
     table = take(blocks, entries)
     visible = visible_keys(config, backend.key_shard, seen_tokens)
-    slots = key_slots(config, table, request, seen_tokens, slot_mapping.reshape(-1).int())
+    slots = key_slots(config, table, request, torch.where(sound, seen_tokens, 0), narrowed(slot_mapping.reshape(-1)))
     max_keys = max_seq_len // config.compress_ratio
     return Plan(
         owner=owner,
@@ -130,14 +140,43 @@ def plan_from_block_list(
         rows=Rows(torch.where(seen_tokens > 0, request, -1), visible, slots, torch.ones_like(request)),
         block_table=table,
         table_blocks=blocks.new_full((1,), width),
-        schedule=backend.schedule_blocks(BlockStep(blocks, owners, entries, visible, max_keys)),
+        schedule=backend.schedule(BlockStep(blocks, owners, entries, visible, max_keys)),
         highest=HighestUsed(),
         seen_tokens=seen_tokens if keeps_seen_tokens(config, backend.key_shard) else None,
     )
+
+
+def plan_from_slot_mapping(backend: Backend, owner: str, slots: torch.Tensor) -> Plan:
+    checks.tensor("slots", slots, None, checks.INTEGERS, backend.device)
+    tokens = checks.integer("the number of slots", slots.numel(), 1, MAX_STEP_TOKENS)
+    own = own_copy(narrowed(slots.reshape(-1)))
+    nothing = torch.zeros_like(own)
+    return Plan(
+        owner=owner,
+        kind="slots",
+        min_tokens=tokens,
+        max_query_len=0,
+        max_keys=0,
+        rows=Rows(nothing - 1, nothing, own, nothing),
+        block_table=nothing[:1, None],
+        table_blocks=nothing[:1],
+        schedule=Schedule(),
+        highest=HighestUsed(),
+    )
+
+
+def _list_entries(owned: torch.Tensor, usage: torch.Tensor, block_size: int, width: int) -> torch.Tensor:
+    """[requests, width]: where in the list each request's full blocks stand, in list order, then its unfinished one."""
+    place = iota(owned.shape[1], usage).expand(owned.shape)
+    full = owned & (usage >= block_size)[None, :]
+    unfinished = place.masked_fill(~(owned & ~full & (usage > 0)[None, :]), 0).amax(1, True)
+    column = running_count(full)
+    column = column.masked_fill(~full | (column > width), 0)  # column 0 takes whatever is left out
+    return own_copy(unfinished.expand(-1, width + 1)).scatter_(1, column.long(), place)[:, 1:].contiguous()
 
 
 def _flat_mapping(slot_mapping: torch.Tensor, num_tokens: int, device: torch.device) -> torch.Tensor:
     checks.tensor("slot_mapping", slot_mapping, None, checks.INTEGERS, device)
     if slot_mapping.numel() < num_tokens:
         raise ValueError(f"slot_mapping must have num_tokens ({num_tokens}) slots, got {slot_mapping.numel()}")
-    return slot_mapping.reshape(-1)[:num_tokens].int()
+    return narrowed(slot_mapping.reshape(-1)[:num_tokens])

@@ -9,7 +9,7 @@ from dsa_indexer.checks import HostIntegers
 from dsa_indexer.config import MAX_STEP_TOKENS, IndexerConfig, decode_tokens
 from dsa_indexer.intmath import ceil_div, largest
 from dsa_indexer.planning.plan import HighestUsed, HostStep, Plan, Rows
-from dsa_indexer.planning.rows import competing_tokens, keeps_seen_tokens, own_copy
+from dsa_indexer.planning.rows import competing_tokens, keeps_seen_tokens, narrowed, own_copy, without_wrapping
 
 
 def plan_from_host(
@@ -25,7 +25,7 @@ def plan_from_host(
     step = checked_step(config, query_lens, seq_lens)
     tokens, seq_lens = step.tokens, step.scheduled_seq_lens
     if num_tokens is None:
-        padded = backend.padded_tokens(tokens)
+        padded = backend.traits.padding.tokens(tokens)
     else:
         padded = checks.integer("num_tokens", num_tokens, tokens, MAX_STEP_TOKENS)
     longest = largest(seq_lens)
@@ -55,7 +55,7 @@ def plan_from_host(
         rows=rows,
         block_table=own_table,
         table_blocks=table_blocks,
-        schedule=backend.schedule_host(step),
+        schedule=backend.schedule(step),
         highest=HighestUsed(highest_block, int(slots[0].max(initial=-1)) if given_slots else -1),
         seen_tokens=own_seen,
     )
@@ -158,7 +158,7 @@ def _own_table(
         raise ValueError(
             f"block_table must be at least [{requests}, {blocks}] for these seq_lens, got {list(block_table.shape)}"
         )
-    shape = backend.table_shape(requests, blocks)
+    shape = backend.traits.padding.table(requests, blocks)
     if not on_host:
         used = block_table[:requests, :blocks]
         if shape == used.shape:
@@ -232,9 +232,9 @@ def _finish_slots(
     """Brings in what the host could not see: a table, or a mapping, on the device."""
     slots = parts[0]
     if len(parts) > 1:
-        blocks = table.view(-1).index_select(0, parts[1])
+        blocks = without_wrapping(config, table.view(-1).index_select(0, parts[1]))
         slots = blocks.mul_(parts[2]).add_(slots) if len(parts) > 2 else slots.add_(blocks, alpha=config.page_keys)
     if isinstance(mapping, torch.Tensor):
-        given = torch.nn.functional.pad(mapping.int(), (0, len(slots) - len(mapping)), value=-1)
+        given = torch.nn.functional.pad(narrowed(mapping), (0, len(slots) - len(mapping)), value=-1)
         slots = torch.where((given >= 0) & (slots >= 0), given if config.compress_ratio == 1 else slots, -1)
     return slots

@@ -1,6 +1,6 @@
 """A step reduced to rows: for each query token, whose block table it reads and how many keys it sees."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +53,13 @@ class BlockStep(NamedTuple):
     max_keys: int
 
 
+Step = HostStep | DeviceStep | BlockStep
+
+
+class Exchange:
+    """How a way of sharding divides a host plan's work. Each has a subclass of its own."""
+
+
 class Schedule(NamedTuple):
     """A back end's work for one step."""
 
@@ -72,7 +79,7 @@ class Plan:
     """One step's work, for every layer. Made by an `Indexer`; `token_indices` and the properties are public."""
 
     owner: str
-    kind: str  # "host", "device" or "blocks"
+    kind: str  # "host", "device", "blocks" or "slots"
     min_tokens: int  # rows that k, q and weights must have
     max_query_len: int
     max_keys: int
@@ -84,7 +91,7 @@ class Plan:
     seen_tokens: torch.Tensor | None = None  # each row's position plus one, where `visible` does not tell enough
     token_indices: torch.Tensor | None = None
     """Where ranks hold different tokens, int32 [padded_tokens]: which of the step's each row is, or -1."""
-    exchange: Any = None  # a sharded host plan's work
+    exchange: Exchange | None = None  # a sharded host plan's work
     parts: tuple["Plan", ...] = ()  # a sharded device plan's
 
     @property
@@ -106,6 +113,10 @@ class Plan:
     def slots(self) -> torch.Tensor:
         """int32 [padded_tokens]: where `store` puts each token's key, or -1."""
         return self.rows.slots
+
+    def undivided(self) -> "Plan":
+        """For `shard="rows"`: the same step, which this rank selects alone. Other ranks may have other rows."""
+        return replace(self, exchange=None, parts=())
 
 
 def refresh(old: Plan, new: Plan) -> Plan:
@@ -132,6 +143,10 @@ def _bounds(plan: Plan) -> dict[str, Any]:
 
 
 def _tensors(plan: Plan) -> tuple[torch.Tensor, ...]:
+    parts = (tensor for part in plan.parts for tensor in _own_tensors(part))
+    return (plan.block_table, *_own_tensors(plan), *parts)
+
+
+def _own_tensors(plan: Plan) -> tuple[torch.Tensor, ...]:
     seen = () if plan.seen_tokens is None else (plan.seen_tokens,)
-    parts = (tensor for part in plan.parts for tensor in (*part.rows, *part.schedule.tensors))
-    return (*plan.rows, plan.block_table, *seen, *plan.schedule.tensors, *parts)
+    return (*plan.rows, *seen, *plan.schedule.tensors)

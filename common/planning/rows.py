@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from dsa_indexer.cache import most_blocks
+from dsa_indexer.checks import INT32_MAX
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.sharding.key_shard import KeyShard
 
@@ -25,7 +27,7 @@ def running_count(flags: torch.Tensor) -> torch.Tensor:
     """int32: how many of each row's flags are set, up to and including each."""
     if flags.is_cuda and torch.compiler.is_compiling():
         return _opaque_running_count(flags)
-    return flags.int().cumsum(1, dtype=torch.int32)
+    return flags.cumsum(1, dtype=torch.int32)
 
 
 @torch.library.custom_op("dsa_indexer::running_count", mutates_args=())
@@ -35,6 +37,19 @@ def _opaque_running_count(flags: torch.Tensor) -> torch.Tensor:
 
 
 _opaque_running_count.register_fake(lambda flags: flags.new_empty(flags.shape, dtype=torch.int32))
+
+
+def count_reached(bounds: torch.Tensor, length: int) -> torch.Tensor:
+    """int32 [length]: for each number below `length`, how many of the ascending `bounds` are at most that."""
+    if bounds.is_cuda:  # one launch there, but Gaudi's compiler leaves it out of its graphs
+        return torch.searchsorted(bounds, iota(length, bounds), right=True, out_int32=True)
+    marks = bounds.new_zeros(length + 1).index_add_(0, bounds.clamp(0, length), torch.ones_like(bounds))
+    return marks[:length].cumsum(0, dtype=torch.int32)
+
+
+def narrowed(values: torch.Tensor) -> torch.Tensor:
+    """As int32. A value beyond its range stays out of range, where a plain cast would wrap it onto a valid one."""
+    return values if values.dtype == torch.int32 else values.clamp(-1, INT32_MAX).int()
 
 
 def own_copy(tensor: torch.Tensor, dtype: torch.dtype = torch.int32) -> torch.Tensor:
@@ -91,5 +106,17 @@ def key_slots(
     key = visible - 1
     column = floor_div(key, config.page_keys)
     entry = (request_ids * block_table.shape[1] + column).clamp(0, block_table.numel() - 1)
-    slots = (take(block_table, entry) - column) * config.page_keys + key
+    slots = (without_wrapping(config, take(block_table, entry)) - column) * config.page_keys + key
     return torch.where(stored, slots, -1).clamp(min=-1)
+
+
+def without_wrapping(config: IndexerConfig, blocks: torch.Tensor) -> torch.Tensor:
+    """Blocks whose slots would overflow int32 become ones whose slots no cache has."""
+    return blocks.clamp(-1, most_blocks(config))
+
+
+def list_keys(visible: torch.Tensor, out: torch.Tensor) -> None:
+    """The result of rows that see at most topk keys. In place, since a mask would not fit the budget."""
+    column = iota(out.shape[1], out)
+    out.copy_(visible[: out.shape[0], None])
+    out.sub_(column).clamp_(0, 1).mul_(column + 1).sub_(1)

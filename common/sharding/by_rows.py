@@ -1,40 +1,41 @@
 """shard="rows": every rank has all tokens and keys, scores an equal share of the work, and gathers the indices."""
 
 import itertools
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from dsa_indexer.backend import WarmupStep
+from dsa_indexer.backend import Warmup
+from dsa_indexer.budget import Budget
 from dsa_indexer.cache import Cache
-from dsa_indexer.config import IndexerConfig, decode_tokens, with_budget_share
+from dsa_indexer.config import IndexerConfig, decode_tokens
 from dsa_indexer.intmath import ceil_div
 from dsa_indexer.planning.device import refreshable
 from dsa_indexer.planning.host import checked_step
-from dsa_indexer.planning.plan import DeviceStep, HostStep, Plan, Rows
-from dsa_indexer.planning.rows import competing_tokens, iota, take
-from dsa_indexer.sharding.base import Context, HostArguments, Sharded, list_keys, query_bytes
-from dsa_indexer.sharding.portions import Destination, Outputs, Piece, Portion, Portions, Rehearsal
+from dsa_indexer.planning.plan import DeviceStep, Exchange, HostStep, Plan, Rows
+from dsa_indexer.planning.rows import competing_tokens, iota, list_keys, take
+from dsa_indexer.sharding.base import Context, HostArguments, Sharded, query_bytes
+from dsa_indexer.sharding.substeps import Destination, Outputs, Piece, Substep, Substeps
 
 EXCHANGE_SHARE = 3 / 8
 DECODE_COST = 2  # a decoding row shares its keys with no other, so fetching them dominates
 COST_GRANULE = 512  # keys; it divides the hpu back end's spans
 
 
-class Rounds(NamedTuple):
-    portions: tuple[Portion, ...]  # this rank's
+@dataclass(frozen=True)
+class Rounds(Exchange):
+    substeps: tuple[Substep, ...]  # this rank's
     destinations: tuple[Destination, ...]  # of all ranks' results
     lists_keys: bool  # whether some rows are in no round
 
 
 class RowSharded(Sharded):
-    def __init__(self, config: IndexerConfig, context: Context, min_saved_pairs: int) -> None:
-        super().__init__(config, context.make_backend(with_budget_share(config, 1 - EXCHANGE_SHARE)), context)
+    def __init__(self, config: IndexerConfig, budget: Budget, context: Context, min_saved_pairs: int) -> None:
+        super().__init__(config, context.make_backend(config, budget.part(1 - EXCHANGE_SHARE)), budget, context.ranks)
         self._min_saved_pairs = min_saved_pairs
         row_bytes = query_bytes(config) + 4 * config.topk * (2 + 2 * self.ranks.size)
-        self._portions = Portions(self.inner, config, self.portable, EXCHANGE_SHARE, row_bytes)
+        self._substeps = Substeps(self.inner, config, budget.part(EXCHANGE_SHARE), row_bytes)
         self._costs: dict[int, int] = {}  # of a row, by the keys it sees
 
     def plan_host(self, owner: str, arguments: HostArguments, prefilling: np.ndarray | None) -> Plan:
@@ -44,13 +45,13 @@ class RowSharded(Sharded):
         rounds = self._divide(plan, checked_step(self.config, arguments.query_lens, arguments.seq_lens))
         if not rounds:
             return plan
-        portions, destinations = [], []
+        substeps, destinations = [], []
         for shares in rounds:
-            height = self._portions.height(max(map(self._portions.rows_of, shares)))
-            portions.append(self._portions.make(self.inner, plan, shares[self.ranks.rank], height))
-            destinations.append(self._portions.destination(plan, shares, height))
+            height = self._substeps.height(max(map(self._substeps.rows_of, shares)))
+            substeps.append(self._substeps.make(self.inner, plan, shares[self.ranks.rank], height))
+            destinations.append(self._substeps.destination(plan, shares, height))
         divided_rows = sum(piece.rows for shares in rounds for pieces in shares for piece in pieces)
-        return replace(plan, exchange=Rounds(tuple(portions), tuple(destinations), divided_rows < plan.padded_tokens))
+        return replace(plan, exchange=Rounds(tuple(substeps), tuple(destinations), divided_rows < plan.padded_tokens))
 
     @refreshable
     def divide_device_plan(self, plan: Plan, query_start_loc: torch.Tensor) -> Plan:
@@ -62,8 +63,8 @@ class RowSharded(Sharded):
             return plan
         longest = max(ceil_div(plan.max_query_len, ranks.size), decode_tokens(config) + 1)
         parts = []
-        for first in range(0, tokens, self._portions.room * ranks.size):
-            height = min(self._portions.room, ceil_div(tokens - first, ranks.size))
+        for first in range(0, tokens, self._substeps.room * ranks.size):
+            height = min(self._substeps.room, ceil_div(tokens - first, ranks.size))
             row = self._turns(first, height, plan.visible)
             rows = Rows(
                 *(
@@ -73,8 +74,10 @@ class RowSharded(Sharded):
             )
             before = query_start_loc.int().clamp(0, tokens) + (ranks.size - 1 - ranks.rank - first)
             starts = (before.clamp(min=0) // ranks.size).clamp(max=height)
-            schedule = self.inner.schedule_device(DeviceStep(starts, height, longest, plan.max_keys))
-            parts.append(replace(plan, min_tokens=height, max_query_len=longest, rows=rows, schedule=schedule))
+            schedule = self.inner.schedule(DeviceStep(starts, height, longest, plan.max_keys))
+            parts.append(
+                replace(plan, min_tokens=height, max_query_len=longest, rows=rows, schedule=schedule, seen_tokens=None)
+            )
         return replace(plan, parts=tuple(parts))
 
     def select(
@@ -89,35 +92,34 @@ class RowSharded(Sharded):
         if not plan.parts and plan.exchange is None:
             self.inner.select(plan, q, weights, cache, out, scores_out)
             return
-        if plan.exchange is not None:
-            self.portable.end_graph(plan)
+        if isinstance(plan.exchange, Rounds):
+            self.platform.end_graph(plan)
             if plan.exchange.lists_keys and scores_out is not None:  # rows within topk need scores too
                 self.inner.select(plan, q, weights, cache, out, scores_out)
             elif plan.exchange.lists_keys:
                 list_keys(plan.visible, out)
-                self.portable.end_graph(plan)
+                self.platform.end_graph(plan)
         self._run(plan, q, weights, cache, (out,) if scores_out is None else (out, scores_out))
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
         """Divided as `select` is, since other tiles may round differently."""
-        if not plan.parts and (plan.exchange is None or plan.exchange.lists_keys):
+        if not plan.parts and (not isinstance(plan.exchange, Rounds) or plan.exchange.lists_keys):
             self.inner.scores(plan, q, weights, cache, out)
         self._run(plan, q, weights, cache, (out,))
 
     def scored_pairs(self, plan: Plan) -> int:
-        own = plan.parts or ([portion.plan for portion in plan.exchange.portions] if plan.exchange else [plan])
+        rounds = plan.exchange
+        own = plan.parts or ([substep.plan for substep in rounds.substeps] if isinstance(rounds, Rounds) else [plan])
         return sum(map(self.inner.scored_pairs, own))
 
-    def warmup_steps(self, token_totals: list[int]) -> list[WarmupStep]:
-        steps = self.inner.warmup_steps(token_totals)
-        return steps + self._portions.rehearsals(steps) + self._portions.moves(steps)
+    def warmup(self, token_totals: list[int]) -> Warmup:
+        def attach(plan: Plan, substep: Substep) -> Plan:
+            destination = self._substeps.destination(plan, [[]] * self.ranks.size, substep.plan.padded_tokens)
+            return replace(plan, exchange=Rounds((substep,), (destination,), True))
 
-    def warmup_plan(self, plan: Plan, step: WarmupStep) -> Plan:
-        if not isinstance(step.variant, Rehearsal):
-            return self.inner.warmup_plan(plan, step)
-        portion = self._portions.rehearse(self.inner, plan, step.variant)
-        destination = self._portions.destination(plan, [[]] * self.ranks.size, step.variant.height)
-        return replace(plan, exchange=Rounds((portion,), (destination,), True))
+        steps, graphs = self.inner.warmup(token_totals)
+        moves = self._substeps.warm_moves(self.inner, {step.tokens for step in steps}, attach)
+        return Warmup(steps + self._substeps.warm_programs(self.inner, steps, attach) + moves, graphs)
 
     def _run(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, outputs: Outputs) -> None:
         """Fills in the divided rows."""
@@ -125,18 +127,19 @@ class RowSharded(Sharded):
         for part in plan.parts:
             self._run_in_turns(part, first, q, weights, cache, outputs)
             first += part.padded_tokens * self.ranks.size
-        portions, destinations, _ = plan.exchange or ((), (), False)
-        for portion, destination in zip(portions, destinations, strict=True):
-            results = self._portions.run(self.inner, portion, q, weights, cache, outputs)
+        if not isinstance(plan.exchange, Rounds):
+            return
+        for substep, destination in zip(plan.exchange.substeps, plan.exchange.destinations, strict=True):
+            results = self._substeps.run(self.inner, substep, q, weights, cache, outputs)
             for out in outputs:
-                self._portions.deliver(plan, destination, self.ranks.gather(results.pop(0)), out)
+                self._substeps.deliver(plan, destination, self.ranks.gather(results.pop(0)), out)
 
     def _run_in_turns(
         self, part: Plan, first: int, q: torch.Tensor, weights: torch.Tensor, cache: Cache, outputs: Outputs
     ) -> None:
         height = part.padded_tokens
         source = self._turns(first, height, q).clamp(max=q.shape[0] - 1)
-        results = self._portions.run(self.inner, Portion(part, source), q, weights, cache, outputs)
+        results = self._substeps.run(self.inner, Substep(part, source), q, weights, cache, outputs)
         for out in outputs:
             target = out[first : first + height * self.ranks.size]
             by_rank = self.ranks.gather(results.pop(0)).unflatten(0, (-1, height))
@@ -151,7 +154,7 @@ class RowSharded(Sharded):
         lengths, which = np.unique(-(-visible // COST_GRANULE) * COST_GRANULE, return_inverse=True)
         for keys in set(lengths.tolist()) - self._costs.keys():
             alone = HostStep(*np.array([[0], [1], [keys * self.config.compress_ratio]]))
-            self._costs[keys] = self.inner.scored_pairs(replace(plan, schedule=self.inner.schedule_host(alone)))
+            self._costs[keys] = self.inner.scored_pairs(replace(plan, schedule=self.inner.schedule(alone)))
         return np.array([self._costs[keys] for keys in lengths.tolist()])[which]
 
     def _divide(self, plan: Plan, step: HostStep) -> list[list[list[Piece]]]:
@@ -166,7 +169,7 @@ class RowSharded(Sharded):
         pairs = visible[rows] * factors
         if not len(rows) or pairs.sum() - max(pairs.sum() // size, pairs.max()) < max(self._min_saved_pairs, 1):
             return []
-        work = self._padded_costs(plan, visible[rows]) * factors if self._portions.pads else pairs
+        work = self._padded_costs(plan, visible[rows]) * factors if self._substeps.pads else pairs
         total, midpoints = int(work.sum()), work.cumsum() - work / 2
 
         def pieces(some: np.ndarray) -> list[Piece]:
@@ -174,12 +177,12 @@ class RowSharded(Sharded):
             fields = owners, some[firsts], counts, seen[some[firsts + counts - 1]], decoding[owners]
             return list(itertools.starmap(Piece, zip(*(field.tolist() for field in fields), strict=True)))
 
-        count = ceil_div(len(rows), size * self._portions.room)
+        count = ceil_div(len(rows), size * self._substeps.room)
         while True:
             cuts = midpoints.searchsorted(np.arange(1, count * size) * (total / (count * size)))
             shares = [pieces(some) for some in np.split(rows, cuts)]
-            tallest = max(map(self._portions.rows_of, shares))
-            if tallest <= self._portions.room:
+            tallest = max(map(self._substeps.rows_of, shares))
+            if tallest <= self._substeps.room:
                 rounds = (shares[first : first + size] for first in range(0, len(shares), size))
                 return [each for each in rounds if any(each)]
-            count = max(count + 1, count * tallest // self._portions.room)
+            count = max(count + 1, count * tallest // self._substeps.room)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from dsa_indexer import checks
+from dsa_indexer.budget import Budget
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.sharding.base import Context, Sharded
 from dsa_indexer.sharding.by_keys import KeySharded
@@ -36,13 +37,15 @@ class ShardOptions(NamedTuple):
                     f"that divides block_size ({config.block_size}), got {tokens}"
                 )
 
-    def create(self, config: IndexerConfig, context: Context) -> Sharded | None:
+    def create(self, config: IndexerConfig, budget: Budget, context: Context) -> Sharded | None:
         """None where a single rank has nothing to share."""
         alone, interleave = context.ranks.size == 1, int(self.interleave or config.compress_ratio)
         if self.shard in ("prefill", "prefill+keys"):
-            return PrefillSharded(config, context, None if alone or self.shard == "prefill" else interleave)
+            return PrefillSharded(config, budget, context, None if alone or self.shard == "prefill" else interleave)
         if alone:
             return None
         if self.shard == "keys":
-            return KeySharded(config, context, interleave)
-        return RowSharded(config, context, MIN_SAVED_PAIRS if self.min_saved_pairs is None else self.min_saved_pairs)
+            return KeySharded(config, budget, context, interleave)
+        return RowSharded(
+            config, budget, context, MIN_SAVED_PAIRS if self.min_saved_pairs is None else self.min_saved_pairs
+        )

@@ -7,7 +7,7 @@ import numpy as np
 from dsa_indexer.config import IndexerConfig, decode_tokens
 from dsa_indexer.intmath import ceil_div
 from dsa_indexer.planning.plan import HostStep
-from dsa_indexer.sharding.portions import Piece
+from dsa_indexer.sharding.substeps import Piece
 
 
 class Layout(NamedTuple):

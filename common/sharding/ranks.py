@@ -1,4 +1,4 @@
-"""The one collective that sharding needs, and a check that ranks agree."""
+"""The collectives that sharding needs, and a check that ranks agree."""
 
 import hashlib
 import json

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from dsa_indexer.backend import Scratch
-from dsa_indexer.cache import key_dtype
+from dsa_indexer.budget import Budget
 from dsa_indexer.checks import FLOATS
 from dsa_indexer.config import IndexerConfig, max_keys
-from dsa_indexer.cuda.pipeline import Operands, Pipeline
+from dsa_indexer.cuda.pipeline import Operands, Pipeline, pad_results
 from dsa_indexer.cuda.scheduling import WINDOW_ALIGNMENT, Launch, Scheduler
 from dsa_indexer.cuda.target import Target
 from dsa_indexer.cuda.triton import quantize
@@ -29,14 +28,14 @@ class _Space(NamedTuple):
 
 
 class TritonPipeline(Pipeline):
-    def __init__(self, config: IndexerConfig, device: torch.device, target: Target, scratch: Scratch) -> None:
+    def __init__(self, config: IndexerConfig, device: torch.device, target: Target, budget: Budget) -> None:
         self.selector = Selector(config.topk)
-        super().__init__(config, device, Scheduler(config, self.selector), scratch)
+        super().__init__(config, device, Scheduler(config, self.selector, budget), budget)
         self._native_fp8 = target.has_fp8
         self.decode_scorer = TritonScorer(config, target, decoding=True)
         self.prefill_scorer = TritonScorer(config, target, decoding=False)
         fp8 = "FP8 tensor cores" if target.has_fp8 else "FP8 decoded in the kernel"
-        self.detail = f"Triton kernels on {target.name}, {fp8 if config.cache_dtype == 'fp8' else 'BF16 keys'}"
+        self.detail = f"Triton kernels on {target.name}, {fp8 if config.key_format.is_fp8 else 'BF16 keys'}"
 
     def warmup_launches(self) -> list[Launch]:
         """No kernel depends on a step's sizes, so one row warms each: every tile of selection, and the merge."""
@@ -49,36 +48,36 @@ class TritonPipeline(Pipeline):
 
     def warmup_kernels(self) -> int:
         kernels = {name for each in self.warmup_launches() for name in self.selector.kernels(each.keys, each.window)}
-        count = len(FLOATS) + 1 + len(kernels)  # storing each dtype, slots, and selection
-        if max_keys(self.config) > self.config.topk:
-            scorers = {self.decode_scorer.tokens, self.prefill_scorer.tokens}
-            count += (len(FLOATS) + 1) * len(FLOATS) + len(scorers)  # each dtype of q with each of the weights
-        return count
+        scorers = {self.decode_scorer.tokens, self.prefill_scorer.tokens}
+        queries = (len(FLOATS) + 1) * len(FLOATS)  # each dtype of q with each of the weights
+        return len(FLOATS) + queries + len(scorers) + len(kernels) + 1  # storing comes first, and slots last
 
     def store(self, k: torch.Tensor, key_slots: torch.Tensor, keys: torch.Tensor, scales: torch.Tensor | None) -> None:
         with launching(self._device):
             quantize.store_keys(self.config, self._native_fp8, k, key_slots, keys, scales)
 
-    def select(self, launches: Iterable[Launch], step: Operands, out: torch.Tensor) -> None:
-        stop_row = 0
+    def select(
+        self, launches: Iterable[Launch], step: Operands, out: torch.Tensor, scores_out: torch.Tensor | None
+    ) -> None:
+        stop_row, unscored = 0, self.config.topk if scores_out is None else 0
         with launching(self._device):
             for launch in launches:
                 stop_row = launch.stop_row
                 space = self._carve(launch)
                 rows = slice(launch.first_row, stop_row)
-                scored = launch.keys > self.config.topk
+                scored = launch.keys > unscored
                 operands = self._chunk_operands(step, rows, space) if scored else None
-                visible, chunk_out = step.visible[rows], out[rows]
+                visible, outputs = step.visible[rows], (out[rows], None if scores_out is None else scores_out[rows])
                 workspace = Workspace(space.segments, space.lists)
                 for first_key in range(0, launch.keys, launch.window) if scored else (0,):
                     if operands is not None:
                         keys = range(first_key, min(first_key + launch.window, launch.keys))
-                        self._score(launch, operands, keys, self.config.topk, space.scores)
+                        self._score(launch, operands, keys, unscored, space.scores)
                     self.selector.select(
-                        space.scores, visible, launch.keys, first_key, launch.window, workspace, chunk_out
+                        space.scores, visible, launch.keys, first_key, launch.window, workspace, *outputs
                     )
             if stop_row < out.shape[0]:
-                out[stop_row:].fill_(-1)
+                pad_results(stop_row, out, scores_out)
 
     def scores(self, launches: Iterable[Launch], step: Operands, out: torch.Tensor) -> None:
         with launching(self._device):
@@ -98,7 +97,7 @@ class TritonPipeline(Pipeline):
 
     def _chunk_operands(self, step: Operands, rows: slice, space: _Space) -> Operands:
         q, weights = step.q[rows], step.weights[rows]
-        ready = q.dtype == key_dtype(self.config) and weights.dtype == torch.float32
+        ready = q.dtype == self.config.key_format.dtype and weights.dtype == torch.float32
         if not (ready and q.is_contiguous() and weights.is_contiguous() and q.data_ptr() % 16 == 0):
             quantize.quantize_queries(self.config, self._native_fp8, q, weights, space.q, space.weights)
             q, weights = space.q, space.weights
@@ -118,6 +117,6 @@ class TritonPipeline(Pipeline):
             scores.view(torch.float32).view(rows, sizes[0] // (4 * rows)),
             segments.view(torch.int32),
             lists.view(torch.int32),
-            q if self.config.cache_dtype == "fp8" else q.view(torch.bfloat16),
+            q if self.config.key_format.is_fp8 else q.view(torch.bfloat16),
             weights.view(torch.float32),
         )

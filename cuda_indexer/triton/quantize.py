@@ -4,12 +4,12 @@ import torch
 import triton
 import triton.language as tl
 
-from dsa_indexer.backend import E4M3_MAX, MIN_AMAX
 from dsa_indexer.checks import FP8
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.cuda.triton.formats import decode_fp8, encode_bf16, encode_fp8
 from dsa_indexer.cuda.triton.jit import INTERPRETED, kernel
 from dsa_indexer.intmath import ceil_div, pow2_ceil
+from dsa_indexer.key_format import E4M3_MAX, MIN_AMAX
 
 _E4M3_MAX = tl.constexpr(E4M3_MAX)
 _MIN_AMAX = tl.constexpr(MIN_AMAX)
@@ -72,7 +72,7 @@ def _constants(config: IndexerConfig, native_fp8: bool) -> dict[str, int]:
         "DIM": config.head_dim,
         "DIM_PADDED": pow2_ceil(config.head_dim),
         "VECTORS": VECTORS_PER_PROGRAM,
-        "POWER_OF_TWO": config.scale_format == "ue8m0",
+        "POWER_OF_TWO": config.key_format.power_of_two_scales,
         "NATIVE": native_fp8,
     }
 

@@ -25,7 +25,7 @@ class TritonScorer:
 
     def __init__(self, config: IndexerConfig, target: Target, decoding: bool) -> None:
         heads, dim = max(pow2_ceil(config.num_heads), 16), max(pow2_ceil(config.head_dim), 32)
-        native = target.has_fp8 and config.cache_dtype == "fp8"
+        native = target.has_fp8 and config.key_format.is_fp8
         # Wide operands must fit the 99 KiB of shared memory that the smaller GPUs have.
         wide = dim * (1 if native else 2) > 256
         self.tokens = max((64 if wide else 128) // heads, 1)

@@ -77,12 +77,16 @@ class Selector:
         window: int,
         workspace: Workspace,
         out: torch.Tensor,
+        scores_out: torch.Tensor | None,
     ) -> None:
         """Takes in one window of `scores`, whose rows are padded to a multiple of 64. Call it on each in order."""
         rows = out.shape[0]
         tile, segments = self._tiling(window)
         lists = self._lists(keys, window)
-        shared = (visible, first_key, first_key + window, self._topk, *workspace, segments, lists, out, *out.stride())
+        # An argument and not a constant, so that asking for scores compiles nothing.
+        for_scores = (0, scores, 0, 0) if scores_out is None else (1, scores_out, *scores_out.stride())
+        outputs = (out, *out.stride(), *for_scores)
+        shared = (visible, first_key, first_key + window, self._topk, *workspace, segments, lists, *outputs)
         group = self.segment_keys(tile) // tile
         spread = _spreads(window, tile, rows * segments)
         if spread:
@@ -162,6 +166,12 @@ def _write_row(out: tl.tensor, stride: tl.tensor, positions: tl.tensor, count: t
 
 
 @triton.jit
+def _write_scores(out: tl.tensor, stride: tl.tensor, scores: tl.tensor, count: tl.tensor, topk: tl.tensor) -> None:
+    rank = tl.arange(0, scores.numel)
+    tl.store(out + rank.to(tl.int64) * stride, tl.where(rank < count, scores, float("-inf")), rank < topk)
+
+
+@triton.jit
 def _write_list(
     row_lists: tl.tensor, lists: tl.tensor, index: tl.tensor, scores: tl.tensor, positions: tl.tensor
 ) -> None:
@@ -188,6 +198,10 @@ def _segment_kernel(
     out: tl.tensor,
     out_row_stride: tl.int64,
     out_column_stride: tl.int64,
+    with_scores: tl.int32,
+    scores_out: tl.tensor,
+    scores_out_row_stride: tl.int64,
+    scores_out_column_stride: tl.int64,
     TILE: tl.constexpr,
     DEPTH: tl.constexpr,
     GROUP: tl.constexpr,
@@ -198,14 +212,21 @@ def _segment_kernel(
     count = tl.minimum(tl.minimum(seen, stop_key) - start, TILE * GROUP)
     rank = tl.arange(0, DEPTH)
     out += row * out_row_stride
+    scores_out += row * scores_out_row_stride
+    scores += row * score_stride + segment * (TILE * GROUP)
     if seen <= topk:
         if start == 0:
             _write_row(out, out_column_stride, rank, seen, topk)
+        if with_scores != 0 and segment == 0:  # a window at a time; the first also pads the row
+            in_window = (rank >= first_key) & (rank < first_key + count)
+            own = tl.load(scores + (rank - first_key), in_window, float("-inf"))
+            stop = tl.where(first_key == 0, topk, tl.minimum(first_key + count, topk))
+            written = (rank >= first_key) & (rank < stop)
+            tl.store(scores_out + rank.to(tl.int64) * scores_out_column_stride, own, written)
         return
     if count <= 0:
         return
 
-    scores += row * score_stride + segment * (TILE * GROUP)
     columns = segment_space + (row * segments + segment) * (TILE + 2 * DEPTH)
     groups = columns + DEPTH
     column = tile_columns(TILE)
@@ -236,6 +257,8 @@ def _segment_kernel(
         best = tl.load(groups + best // GROUP, rank < kept, 0) * GROUP + best % GROUP
     if count == seen:
         _write_row(out, out_column_stride, best, kept, topk)
+        if with_scores != 0:
+            _write_scores(scores_out, scores_out_column_stride, tl.load(scores + best, rank < kept), kept, topk)
     else:
         best_scores = tl.load(scores + best, rank < kept, float("nan"))
         index = segment + (first_key > 0).to(tl.int32)
@@ -257,6 +280,10 @@ def _merge_kernel(
     out: tl.tensor,
     out_row_stride: tl.int64,
     out_column_stride: tl.int64,
+    with_scores: tl.int32,
+    scores_out: tl.tensor,
+    scores_out_row_stride: tl.int64,
+    scores_out_column_stride: tl.int64,
     TILE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
@@ -278,6 +305,9 @@ def _merge_kernel(
     positions = tl.load(row_lists + lists * DEPTH + best)
     if seen <= stop_key:
         _write_row(out + row * out_row_stride, out_column_stride, positions, kept, topk)
+        if with_scores != 0:
+            own = tl.load(list_scores + best, rank < kept)
+            _write_scores(scores_out + row * scores_out_row_stride, scores_out_column_stride, own, kept, topk)
     else:
         best_scores = tl.load(list_scores + best, rank < kept, float("nan"))
         tl.debug_barrier()  # list 0 is among those just read

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dsa_indexer.config import IndexerConfig, budget_bytes, budget_error, decode_tokens, max_keys
+from dsa_indexer.backend import Padding
+from dsa_indexer.budget import Budget
+from dsa_indexer.config import IndexerConfig, decode_tokens, max_blocks, max_keys
 from dsa_indexer.hpu.indexer.footprint import Footprint, TileShape
 from dsa_indexer.intmath import ceil_div, pow2_ceil, round_up
 
@@ -20,22 +22,19 @@ MIN_SPAN = 1024
 DECODE_BATCHES = (64, 16, 4, 1)
 SPAN_WASTE = 7  # a row's keys are rounded up by at most one part in this many
 GROUPING_FACTOR = 32  # from this many times k keys a span, under half of them reach topk
-ALLOCATOR_SLACK = 8 << 20
+SMALL_TABLE = 1 << 20  # entries; a block table of at most this many has one shape
+TABLE_STEP = 16
 
 
-def usable_bytes(budget: int) -> int:
-    """Allocators round sizes up, so part of the budget is left to them."""
-    return budget - min(budget // 4, ALLOCATOR_SLACK)
-
-
-class Buckets:
-    def __init__(self, config: IndexerConfig, max_product_bytes: int | None) -> None:
-        usable = usable_bytes(budget_bytes(config))
+class Buckets(Padding):
+    def __init__(self, config: IndexerConfig, budget: Budget, max_product_bytes: int | None) -> None:
+        self._budget, usable = budget, budget.usable_bytes
         self.footprint = Footprint(config, usable, max_product_bytes or usable)
         self.token_totals = [
             min(1 << power, config.max_num_batched_tokens)
             for power in range(pow2_ceil(config.max_num_batched_tokens).bit_length())
         ]
+        self.table_shapes = _table_shapes(config.max_num_seqs, max_blocks(config))
         self._ladder = self._span_ladder()
         self.widest_span = self._ladder[-1]
 
@@ -62,13 +61,16 @@ class Buckets:
         ]
         self._tiles = {shape: functools.cache(functools.partial(self.tile, shape)) for shape in self.spans}
         # A prefill's last tile and a decode batch's last lines may be spare.
-        self.sheet_lines = config.max_num_batched_tokens // heights[-1] + most_requests + DECODE_BATCHES[0]
+        self.tile_table_lines = config.max_num_batched_tokens // heights[-1] + most_requests + DECODE_BATCHES[0]
 
-    def padded_tokens(self, tokens: int) -> int:
+    def tokens(self, tokens: int) -> int:
         largest = self.token_totals[-1]
         if tokens > largest:
             return round_up(tokens, largest)
         return self.token_totals[bisect.bisect_left(self.token_totals, tokens)]
+
+    def table(self, requests: int, blocks: int) -> tuple[int, int]:
+        return next(shape for shape in self.table_shapes if shape[0] >= requests and shape[1] >= blocks)
 
     def tiles(self, shape: TileShape, keys: np.ndarray) -> Iterator[Tile]:
         """A tile for each count of keys."""
@@ -110,6 +112,19 @@ class Buckets:
         while widest > least and not fits(widest):
             widest //= 2
         if not fits(widest):
-            raise budget_error(config, "hpu", 3 * footprint.least_bytes(TileShape(1, 1), least))
+            raise self._budget.too_small(
+                "the hpu back end at this geometry", 3 * footprint.least_bytes(TileShape(1, 1), least)
+            )
         narrowest = min(widest, in_pages(max(MIN_SPAN, config.topk // 2)))
         return [narrowest << power for power in range((widest // narrowest).bit_length())]
+
+
+def _table_shapes(requests: int, blocks: int) -> list[tuple[int, int]]:
+    """Smallest first. Each is a set of graphs to warm, so a table shrinks only while it is large."""
+    shapes, pending = set(), [(requests, blocks)]
+    while pending:
+        height, width = shape = pending.pop()
+        if shape not in shapes and height * width > SMALL_TABLE:
+            pending += [(ceil_div(height, TABLE_STEP), width), (height, ceil_div(width, TABLE_STEP))]
+        shapes.add(shape)
+    return sorted(shapes, key=lambda shape: (math.prod(shape), shape))

@@ -67,10 +67,10 @@ def schedule_device(buckets: Buckets, step: DeviceStep) -> Schedule:
     request = torch.searchsorted(ends, line, right=True, out_int32=True).clamp(max=requests - 1)
     first = take(starts, request) + (line - take(ends - counts, request)) * rows
     tokens = (take(starts, request + 1) - first).clamp(0, rows)
-    sheet = torch.stack((torch.where(tokens > 0, first, step.num_tokens - 1), tokens, request), 1)
-    if looped:  # the programs take a sheet of the host plans' size
-        sheet = torch.nn.functional.pad(sheet, (0, 0, 0, -len(tiles) % buckets.sheet_lines))
-    return Schedule(Tiles(tiles, looped=looped) if scored else Tiles((), tiles), (sheet,))
+    tile_table = torch.stack((torch.where(tokens > 0, first, step.num_tokens - 1), tokens, request), 1)
+    if looped:  # the programs take a tile table of the host plans' size
+        tile_table = torch.nn.functional.pad(tile_table, (0, 0, 0, -len(tiles) % buckets.tile_table_lines))
+    return Schedule(Tiles(tiles, looped=looped) if scored else Tiles((), tiles), (tile_table,))
 
 
 def schedule_blocks(buckets: Buckets, step: BlockStep) -> Schedule:
@@ -104,8 +104,8 @@ def schedule_blocks(buckets: Buckets, step: BlockStep) -> Schedule:
         first = stop
 
     order = _longest_first(step.visible)
-    sheet = torch.stack((order, torch.ones_like(order), order), 1)
-    tensors = (sheet, step.blocks, step.owners, step.entries)
+    tile_table = torch.stack((order, torch.ones_like(order), order), 1)
+    tensors = (tile_table, step.blocks, step.owners, step.entries)
     return Schedule(Tiles(tuple(scored), tuple(unscored), by_block), tensors)
 
 

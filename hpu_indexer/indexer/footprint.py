@@ -65,7 +65,7 @@ class Footprint:
 
     def _product_bytes(self, shape: TileShape) -> int:
         """Per key: its products, and an FP32 copy of it. A BF16 matmul's result is converted as well."""
-        per_product = 4 if self.config.cache_dtype == "fp8" else 6
+        per_product = 4 if self.config.key_format.is_fp8 else 6
         return shape.requests * (shape.rows * self.config.num_heads * per_product + 4 * self.config.head_dim)
 
     def _room_for_products(self, shape: TileShape, span: int) -> int:

@@ -16,10 +16,10 @@ LEAST_DECODE_FILL = 0.7
 
 
 class Tiles(NamedTuple):
-    """A schedule's launches, in the order of its sheet, which has one line for each request of each tile."""
+    """A schedule's launches, in the order of its tile table, which has one line for each request of each tile."""
 
     scored: tuple[Tile, ...]
-    unscored: tuple[Tile, ...] = ()  # their rows see at most topk keys; only `scores` runs them
+    unscored: tuple[Tile, ...] = ()  # their rows see at most topk keys; they run only if scores are asked for
     by_block: bool = False  # whether a flat block list is scored first, as a whole
     looped: bool = False  # whether a device plan's tiles, all alike, run outside the caller's graph
 
@@ -54,15 +54,15 @@ def schedule_host(buckets: Buckets, step: HostStep, device: torch.device) -> Sch
             lines, keys = lines[~short], keys[~short]
         scored += tiles(shape, keys)
         scored_lines.append(lines.reshape(-1, 3))
-    return with_sheet(buckets, Tiles(tuple(scored), tuple(unscored)), scored_lines + unscored_lines, device)
+    return with_lines(buckets, Tiles(tuple(scored), tuple(unscored)), scored_lines + unscored_lines, device)
 
 
-def with_sheet(buckets: Buckets, tiles: Tiles, lines: list[np.ndarray], device: torch.device) -> Schedule:
+def with_lines(buckets: Buckets, tiles: Tiles, lines: list[np.ndarray], device: torch.device) -> Schedule:
     """One upload of fixed shape serves every tile, however many there are."""
-    sheet = np.zeros((buckets.sheet_lines, 3), dtype=np.int32)
+    tile_table = np.zeros((buckets.tile_table_lines, 3), dtype=np.int32)
     if lines:
-        np.concatenate(lines, out=sheet[: sum(map(len, lines))])
-    return Schedule(tiles, (upload(sheet, device),))
+        np.concatenate(lines, out=tile_table[: sum(map(len, lines))])
+    return Schedule(tiles, (upload(tile_table, device),))
 
 
 def _trimmed(run: _Run) -> Iterator[_Run]:

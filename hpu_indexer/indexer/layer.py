@@ -9,10 +9,9 @@ from dsa_indexer.hpu.indexer.device_schedule import blocks_at_once
 from dsa_indexer.hpu.indexer.footprint import Footprint, TileShape
 from dsa_indexer.hpu.indexer.host_schedule import Tiles
 from dsa_indexer.hpu.indexer.numerics import Numerics
-from dsa_indexer.hpu.indexer.programs import Tensors
-from dsa_indexer.hpu.runner import Runner
+from dsa_indexer.hpu.runner import Program, Runner, Tensors
 from dsa_indexer.planning.plan import Schedule
-from dsa_indexer.planning.rows import iota, take
+from dsa_indexer.planning.rows import iota, list_keys, take
 
 
 class Layer:
@@ -42,14 +41,18 @@ class Layer:
         self._weights = weights
         self._pages = pages
         self._tiles: Tiles = schedule.launches
-        self._sheet = runner.lend(schedule.tensors[0])
+        self._tile_table = runner.lend(schedule.tensors[0])
         self._cursor = torch.zeros(1, dtype=torch.int32, device=q.device)
 
-    def select(self, out: torch.Tensor) -> None:
-        self._list_short_rows(out)
-        block_scores = self._score_block_list() if self._tiles.by_block and self._tiles.scored else None
-        for tile in self._tiles.scored:
-            self._select_tile(tile, block_scores, out)
+    def select(self, out: torch.Tensor, scores_out: torch.Tensor | None = None) -> None:
+        list_keys(self._visible, out)
+        tiles = self._tiles.scored
+        if scores_out is not None:
+            scores_out.fill_(-torch.inf)
+            tiles += self._tiles.unscored
+        block_scores = self._score_block_list() if self._tiles.by_block and tiles else None
+        for tile in tiles:
+            self._select_tile(tile, block_scores, out, scores_out)
 
     def scores(self, out: torch.Tensor) -> None:
         block_scores = self._score_block_list() if self._tiles.by_block else None
@@ -69,13 +72,9 @@ class Layer:
                 hidden = iota(out.shape[1], out)[None, :] >= take(self._visible, tokens)[:, None]
                 out.index_copy_(0, tokens.long(), scores.masked_fill(hidden, -torch.inf).index_select(0, source))
 
-    def _list_short_rows(self, out: torch.Tensor) -> None:
-        """Column j gets j where the row sees more keys than that, else -1. In place: a mask would break the budget."""
-        column = iota(out.shape[1], out)
-        out.copy_(self._visible[: out.shape[0], None])
-        out.sub_(column).clamp_(0, 1).mul_(column + 1).sub_(1)
-
-    def _select_tile(self, tile: Tile, block_scores: torch.Tensor | None, out: torch.Tensor) -> None:
+    def _select_tile(
+        self, tile: Tile, block_scores: torch.Tensor | None, out: torch.Tensor, scores_out: torch.Tensor | None
+    ) -> None:
         shape, spans = tile
         tokens, source, requests, best, positions, first_key = self._open(shape)
         visible = take(self._visible, tokens)
@@ -90,13 +89,16 @@ class Layer:
                 best, positions, first_key = programs.select_span(
                     *state, self._look_up(block_scores, requests, first_key, span)
                 )
+        if scores_out is not None:
+            (scores,) = self._run(programs.close_scores, best, positions, visible, source)
+            scores_out.index_copy_(0, tokens.long(), scores)
         (positions,) = self._run(programs.close_tile, best, positions, visible, source)
         out.index_copy_(0, tokens.long(), positions)
 
     def _open(self, shape: TileShape) -> Tensors:
         tokens, source, requests, self._cursor, *state = self._run(
             programs.open_tile,
-            self._sheet,
+            self._tile_table,
             self._cursor,
             requests=shape.requests,
             rows=shape.rows,
@@ -108,7 +110,7 @@ class Layer:
         """The tile's quantised queries, [requests, rows, heads, dim], and their weights."""
         q = self._q.index_select(0, tokens)
         weights = self._weights.index_select(0, tokens).float()
-        if q.dtype == FP8 and self._numerics.fp8:
+        if q.dtype == FP8 and self._config.key_format.is_fp8:
             self._flush()  # joined to the first gather, these copies would make a graph for each total and span
         else:
             q = q.float()
@@ -117,7 +119,7 @@ class Layer:
 
     def _score(
         self,
-        program: programs.Program,
+        program: Program,
         inputs: Tensors,
         shape: TileShape,
         requests: torch.Tensor,

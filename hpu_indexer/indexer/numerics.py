@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from dsa_indexer.backend import MIN_AMAX
-from dsa_indexer.checks import FP8
 from dsa_indexer.hpu import gaudi
+from dsa_indexer.key_format import KeyFormat
+from dsa_indexer.platforms import Platform
 
 
 def has_widening_matmul(device: torch.device) -> bool:
@@ -16,24 +16,13 @@ def has_widening_matmul(device: torch.device) -> bool:
 
 @dataclass(frozen=True)
 class Numerics:
-    fp8: bool
+    key_format: KeyFormat
     fp8_max: float
-    power_of_two_scales: bool
-    on_gaudi: bool
-    widening_matmul: bool = False
+    platform: Platform
+    widening_matmul: bool
 
     def quantize(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """FP32 `x` as the cache's tensors hold it: values and, with FP8, a scale for each vector."""
-        if not self.fp8:
-            return (x.bfloat16(),)
-        amax = x.abs().amax(-1).clamp(min=MIN_AMAX)
-        scale = amax / self.fp8_max
-        if self.power_of_two_scales:
-            # A device's log2 is approximate, so an exact comparison settles which power it is.
-            scale = scale.log2().round().exp2()
-            scale = torch.where(scale * self.fp8_max < amax, scale * 2, scale)
-        scaled = (x / scale[..., None]).clamp_(-self.fp8_max, self.fp8_max)
-        return gaudi.cast_to_fp8(scaled) if self.on_gaudi else scaled.to(FP8), scale
+        return self.key_format.quantize(x, self.fp8_max, self.platform.to_fp8)
 
     def quantize_queries(self, q: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """`q` in the cache's dtype, and the weights with its scales folded in."""
@@ -49,7 +38,7 @@ class Numerics:
         """
         requests, rows, heads, dim = q.shape
         q = q.view(requests, rows * heads, dim)
-        if not self.on_gaudi:
+        if not self.platform.on_gaudi:
             q = q.bfloat16() if self.widening_matmul else q.float()
         weights = weights.view(requests, rows * heads, 1)
         # The view comes last: in a traced graph, writing through one adds nodes for each piece.
@@ -63,7 +52,7 @@ class Numerics:
         return scores if scales is None else scores.mul_(scales[:, None, :])
 
     def _products(self, q: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-        if self.on_gaudi and self.fp8:
+        if self.platform.on_gaudi and self.key_format.is_fp8:
             return gaudi.fp8_products(q, keys)
         keys = keys.to(q.dtype).transpose(1, 2)
         return torch.bmm(q, keys, out_dtype=torch.float32) if self.widening_matmul else torch.bmm(q, keys).float()

@@ -3,16 +3,12 @@
 None sees the cache or a caller's tensor, so its graph depends on neither the cache's size nor anyone's strides.
 """
 
-from collections.abc import Callable
-
 import torch
 
 from dsa_indexer.hpu.indexer import selection
 from dsa_indexer.hpu.indexer.numerics import Numerics
+from dsa_indexer.hpu.runner import Tensors
 from dsa_indexer.planning.rows import floor_div, iota, take
-
-Tensors = tuple[torch.Tensor, ...]
-Program = Callable[..., Tensors]
 
 
 def quantize_keys(k: torch.Tensor, *, numerics: Numerics) -> Tensors:
@@ -23,20 +19,20 @@ def quantize_queries(q: torch.Tensor, weights: torch.Tensor, *, numerics: Numeri
     return numerics.quantize_queries(q, weights)
 
 
-def open_tile(sheet: torch.Tensor, cursor: torch.Tensor, *, requests: int, rows: int, topk: int) -> Tensors:
-    """Reads the next tile off the sheet, whose lines are (first token, tokens, request).
+def open_tile(tile_table: torch.Tensor, cursor: torch.Tensor, *, requests: int, rows: int, topk: int) -> Tensors:
+    """Reads the next tile off the tile table, whose lines are (first token, tokens, request).
 
     Returns each place's token, the place whose result it takes, each line's request, the cursor moved on, and an
     empty selection. A spare place repeats a real one, so that writing the whole tile back changes no other row.
     """
-    lines = sheet.index_select(0, cursor + iota(requests, sheet))
-    offset = iota(rows, sheet)[None, :]
+    lines = tile_table.index_select(0, cursor + iota(requests, tile_table))
+    offset = iota(rows, tile_table)[None, :]
     real = (offset < lines[:, 1:2]).view(-1)
-    place = iota(requests * rows, sheet)
+    place = iota(requests * rows, tile_table)
     source = torch.where(real, place, torch.where(real, place, 0).amax(0, keepdim=True))
     tokens = take(lines[:, 0:1] + offset, source)
-    best_scores = torch.full((requests * rows, topk), torch.nan, dtype=torch.float32, device=sheet.device)
-    best_positions = torch.zeros((requests * rows, topk), dtype=torch.int32, device=sheet.device)
+    best_scores = torch.full((requests * rows, topk), torch.nan, dtype=torch.float32, device=tile_table.device)
+    best_positions = torch.zeros((requests * rows, topk), dtype=torch.int32, device=tile_table.device)
     return tokens, source, lines[:, 2:3].clone(), cursor + requests, best_scores, best_positions, cursor * 0
 
 
@@ -79,6 +75,19 @@ def close_tile(
     listed = torch.where(column < visible[:, None], column, -1)
     selected = best_positions.masked_fill(best_scores.isnan(), -1)
     return (torch.where(visible[:, None] <= topk, listed, selected).index_select(0, source),)
+
+
+def close_scores(
+    best_scores: torch.Tensor, best_positions: torch.Tensor, visible: torch.Tensor, source: torch.Tensor
+) -> Tensors:
+    """The scores beside `close_tile`'s positions. A row within topk lists its NaNs too, which selection left out."""
+    rows, topk = best_scores.shape
+    empty = best_scores.isnan()
+    places = best_positions.masked_fill(empty, topk).clamp(max=topk).long()
+    listed = best_scores.new_full((rows, topk + 1), torch.nan).scatter(1, places, best_scores)[:, :topk]
+    listed = listed.masked_fill(iota(topk, visible)[None, :] >= visible[:, None], -torch.inf)
+    scores = torch.where(visible[:, None] <= topk, listed, best_scores.masked_fill(empty, -torch.inf))
+    return (scores.index_select(0, source),)
 
 
 def physical_slots(

@@ -4,9 +4,10 @@ import itertools
 
 import torch
 
-from dsa_indexer.config import IndexerConfig, budget_bytes, budget_error
+from dsa_indexer.budget import Budget
+from dsa_indexer.config import IndexerConfig
 from dsa_indexer.hpu.indexer import selection
-from dsa_indexer.integrations.transformers.masks import Shape, Sight
+from dsa_indexer.integrations.transformers.masks import Shape, Visibility
 from dsa_indexer.intmath import pow2_ceil
 from dsa_indexer.planning.rows import iota
 
@@ -15,11 +16,11 @@ LEAST_WINDOW = 64
 
 
 class Float32Step:
-    def __init__(self, config: IndexerConfig, sight: Sight, shape: Shape, device: torch.device) -> None:
+    def __init__(self, config: IndexerConfig, visibility: Visibility, shape: Shape, device: torch.device) -> None:
         self._topk = config.topk
-        self._first, self._stop = sight.first, sight.first + sight.seen // config.compress_ratio
+        self._first, self._stop = visibility.first, visibility.first + visibility.seen // config.compress_ratio
         self._bounds = [torch.from_numpy(each[..., None]).to(device, torch.int32) for each in (self._first, self._stop)]
-        self._entries, self._tokens, self._window = tile_shape(config, shape)
+        self._entries, self._tokens, self._window = tile_shape(config, Budget.on(device, config.max_scratch_mb), shape)
 
     def select(self, q: torch.Tensor, keys: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """int32 [batch, tokens, topk]: ranks, ascending, then -1."""
@@ -45,18 +46,18 @@ class Float32Step:
         out.copy_(best_ranks.masked_fill_(best_scores.isnan(), -1).view(out.shape))
 
 
-def tile_shape(config: IndexerConfig, shape: Shape) -> tuple[int, int, int]:
+def tile_shape(config: IndexerConfig, budget: Budget, shape: Shape) -> tuple[int, int, int]:
     """The batch entries, tokens and keys of a tile that fits the budget."""
-    budget, key_bytes = budget_bytes(config), 4 * config.head_dim
+    room, key_bytes = budget.bytes, 4 * config.head_dim
     pair_bytes = 4 * config.num_heads + SELECTION_BYTES
     row_bytes = 2 * config.num_heads * key_bytes + 2 * pow2_ceil(config.topk) * SELECTION_BYTES
-    window = (budget - row_bytes) // (2 * key_bytes + pair_bytes)
+    window = (room - row_bytes) // (2 * key_bytes + pair_bytes)
     if window < LEAST_WINDOW:
-        raise budget_error(config, "FP32", row_bytes + LEAST_WINDOW * (2 * key_bytes + pair_bytes))
+        raise budget.too_small("FP32 scores at this geometry", row_bytes + LEAST_WINDOW * (2 * key_bytes + pair_bytes))
     window = min(window, shape.keys)
     row_bytes += window * pair_bytes
-    tokens = min((budget - 2 * window * key_bytes) // row_bytes, shape.tokens)
-    return budget // (2 * window * key_bytes + tokens * row_bytes), tokens, window
+    tokens = min((room - 2 * window * key_bytes) // row_bytes, shape.tokens)
+    return room // (2 * window * key_bytes + tokens * row_bytes), tokens, window
 
 
 def _score(q: torch.Tensor, keys: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

@@ -34,11 +34,12 @@ def kind_of(module: torch.nn.Module) -> Kind | None:
 
 def placement(module: Any) -> tuple[torch.device, torch.dtype]:
     """Where a module's queries will be, and their dtype, as far as its weights tell."""
-    weight = getattr(module, KINDS[type(module).__name__].query_projection).weight
-    if weight.element_size() > 1 and weight.is_floating_point():
+    weight = getattr(getattr(module, KINDS[type(module).__name__].query_projection), "weight", None)
+    if isinstance(weight, torch.Tensor) and weight.element_size() > 1 and weight.is_floating_point():
         return weight.device, weight.dtype
-    # Quantised weights. What weighs the heads is left unquantised.
-    return weight.device, getattr(module, "scorer", module).weights_proj.weight.dtype
+    # A quantised projection has no such weight. The norms stay in the dtype of the activations.
+    norm = next(each for name, each in module.named_parameters() if "norm" in name)
+    return norm.device, norm.dtype
 
 
 @torch.no_grad()

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dsa_indexer.config import IndexerConfig, budget_bytes
+from dsa_indexer.budget import Budget
+from dsa_indexer.config import IndexerConfig
 
 HIDDEN_BELOW = -1000.0  # an additive mask hides a key with its dtype's least value, -inf, or a number such as -1e4
 BYTES_PER_MASK_ENTRY = 16  # counting a row's flags first widens each of them
@@ -21,7 +22,7 @@ class Shape(NamedTuple):
     keys: int
 
 
-class Sight(NamedTuple):
+class Visibility(NamedTuple):
     """What each token sees, and how the host numbers it."""
 
     first: np.ndarray
@@ -36,22 +37,22 @@ class Sight(NamedTuple):
     """int32 [batch, tokens, 1]: what fills a short row. None for -1."""
 
 
-Reader = Callable[[IndexerConfig, torch.Tensor, Shape], Sight]
+Reader = Callable[[IndexerConfig, torch.Tensor, Shape], Visibility]
 
 
-def from_positions(config: IndexerConfig, position_ids: torch.Tensor, shape: Shape) -> Sight:
+def from_positions(config: IndexerConfig, position_ids: torch.Tensor, shape: Shape) -> Visibility:
     seen = np.broadcast_to(position_ids.cpu().numpy() + 1, shape[:2])
     seen = seen.clip(0, (shape.keys + 1) * config.compress_ratio - 1)  # positions may run ahead of the cache
-    return Sight(np.zeros_like(seen), seen)
+    return Visibility(np.zeros_like(seen), seen)
 
 
-def from_group_counts(config: IndexerConfig, counts: torch.Tensor, shape: Shape) -> Sight:
+def from_group_counts(config: IndexerConfig, counts: torch.Tensor, shape: Shape) -> Visibility:
     edges = np.broadcast_to(counts[..., -shape.tokens - 1 :].cpu().numpy(), (shape.batch, shape.tokens + 1))
     seen = np.where(np.diff(edges) > 0, edges[:, 1:], 0)
-    return Sight(np.zeros_like(seen), seen)
+    return Visibility(np.zeros_like(seen), seen)
 
 
-def from_token_counts(config: IndexerConfig, counts: torch.Tensor, shape: Shape) -> Sight:
+def from_token_counts(config: IndexerConfig, counts: torch.Tensor, shape: Shape) -> Visibility:
     """`counts` is the running count of real tokens. It stalls at padding and jumps where a packed sequence starts.
 
     Negative entries in front stand for room that a static cache has yet to use.
@@ -60,18 +61,19 @@ def from_token_counts(config: IndexerConfig, counts: torch.Tensor, shape: Shape)
     edges = running[:, -shape.tokens - 1 :]
     steps, stop = np.diff(edges), edges[:, 1:]
     first = np.maximum.accumulate(np.where(steps > 1, stop - 1, 0), axis=1)
-    sight = Sight(first, np.where(steps > 0, stop - first, 0))
+    visibility = Visibility(first, np.where(steps > 0, stop - first, 0))
     if (np.diff(running) == 1).all():
-        return sight
+        return visibility
     ranks = np.arange(shape.keys)
     columns = np.stack([row.searchsorted(ranks, "right") for row in running]) + (running[0, 0] - 1)
-    return sight._replace(reported_as=torch.from_numpy(columns).to(counts.device, torch.int32))
+    return visibility._replace(reported_as=torch.from_numpy(columns).to(counts.device, torch.int32))
 
 
-def from_dense(config: IndexerConfig, mask: torch.Tensor, shape: Shape) -> Sight:
+def from_dense(config: IndexerConfig, mask: torch.Tensor, shape: Shape) -> Visibility:
     """`mask` is [batch, tokens, keys], boolean or additive. Its host scatters the indices, so it takes no -1."""
     mask = mask.expand(shape)
-    rows = max(budget_bytes(config) // (BYTES_PER_MASK_ENTRY * shape.batch * shape.keys), 1)
+    room = Budget.on(mask.device, config.max_scratch_mb).bytes
+    rows = max(room // (BYTES_PER_MASK_ENTRY * shape.batch * shape.keys), 1)
     used = torch.zeros((shape.batch, shape.keys), dtype=torch.bool, device=mask.device)
     summary = torch.cat([_summarise(piece, used) for piece in mask.split(rows, 1)], 2)
     seen, first, last, _, biased = summary.cpu().numpy()
@@ -93,11 +95,11 @@ def from_dense(config: IndexerConfig, mask: torch.Tensor, shape: Shape) -> Sight
         (seen > 0) & (np.take_along_axis(starts_so_far, first, 1) != np.take_along_axis(starts_so_far, last, 1)),
         "attention_mask must give tokens that share a key the same first key, got a moving window",
     )
-    sight = Sight(first, seen, filler=summary[3, ..., None].int())
+    visibility = Visibility(first, seen, filler=summary[3, ..., None].int())
     if (real[:, :-1] >= real[:, 1:]).all():  # no padding comes before a key
-        return sight
+        return visibility
     columns = torch.argsort((~used).int(), dim=1, stable=True)
-    return sight._replace(stored_at=columns, reported_as=columns.int())
+    return visibility._replace(stored_at=columns, reported_as=columns.int())
 
 
 def _summarise(mask: torch.Tensor, used: torch.Tensor) -> torch.Tensor:

@@ -6,19 +6,21 @@ import numpy as np
 import torch
 
 from dsa_indexer import Cache, Indexer, Plan
-from dsa_indexer.hpu import gaudi
-from dsa_indexer.hpu.indexer.numerics import Numerics
-from dsa_indexer.integrations.transformers.masks import Shape, Sight
+from dsa_indexer.integrations.transformers.masks import Shape, Visibility
+
+STORED_AT_ONCE = 1 << 16
 
 
 class PagedStep:
     """A *sequence* is the keys from one first key on. A batch entry has several only where they are packed."""
 
-    def __init__(self, indexer: Indexer, sight: Sight, shape: Shape) -> None:
+    def __init__(self, indexer: Indexer, visibility: Visibility, shape: Shape) -> None:
         self._indexer = indexer
         config, device = indexer.config, indexer.device
-        seen = np.where(sight.seen < config.compress_ratio, 0, sight.seen).ravel()
-        origins, sequences = np.unique(sight.first + np.arange(shape.batch)[:, None] * shape.keys, return_inverse=True)
+        seen = np.where(visibility.seen < config.compress_ratio, 0, visibility.seen).ravel()
+        origins, sequences = np.unique(
+            visibility.first + np.arange(shape.batch)[:, None] * shape.keys, return_inverse=True
+        )
         sequences = sequences.ravel()
         lengths = np.zeros(len(origins), dtype=np.int64)
         np.maximum.at(lengths, sequences, seen)
@@ -29,7 +31,11 @@ class PagedStep:
         page_origins += np.arange(pages.sum()) * config.page_keys
         sources = torch.from_numpy(page_origins).to(device)[:, None] + torch.arange(config.page_keys, device=device)
         self._sources = sources.view(-1).clamp_(max=shape.batch * shape.keys - 1)  # no row sees past its sequence
-        self._offsets = torch.from_numpy(sight.first[..., None]).to(device, torch.int32) if sight.first.any() else None
+        slots = torch.arange(len(self._sources), dtype=torch.int32, device=device)
+        self._storing = [indexer.plan_from_slots(some) for some in slots.split(STORED_AT_ONCE)]
+        self._offsets = (
+            torch.from_numpy(visibility.first[..., None]).to(device, torch.int32) if visibility.first.any() else None
+        )
         self._plans = list(self._plan(seen, first_pages[sequences], int(pages.max())))
 
     def select(self, q: torch.Tensor, keys: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -60,10 +66,8 @@ class PagedStep:
             start = stop
 
     def _cache(self, keys: torch.Tensor) -> Cache:
-        indexer, config = self._indexer, self._indexer.config
-        paged = keys.flatten(0, 1).index_select(0, self._sources)
-        if config.cache_dtype == "bf16":
-            return indexer.wrap_cache(paged.bfloat16())
-        numerics = Numerics(True, indexer.fp8_max, config.scale_format == "ue8m0", gaudi.drives(indexer.device))
-        values, scales = numerics.quantize(paged.float())
-        return indexer.wrap_cache(values, scales)
+        cache = self._indexer.new_cache(len(self._sources) // self._indexer.config.page_keys)
+        keys = keys.flatten(0, 1).float() if keys.dtype == torch.float64 else keys.flatten(0, 1)
+        for plan, sources in zip(self._storing, self._sources.split(STORED_AT_ONCE), strict=True):
+            self._indexer.store(plan, keys.index_select(0, sources), cache)
+        return cache

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from dsa_indexer import Indexer, IndexerConfig, checks
+from dsa_indexer.budget import Budget
 from dsa_indexer.dispatch import BACKENDS
 from dsa_indexer.integrations.transformers.float32 import Float32Step, tile_shape
-from dsa_indexer.integrations.transformers.masks import Reader, Shape, Sight
+from dsa_indexer.integrations.transformers.masks import Reader, Shape, Visibility
 from dsa_indexer.integrations.transformers.paged import PagedStep
 from dsa_indexer.intmath import pow2_ceil
 from dsa_indexer.planning.rows import iota, take
@@ -27,7 +28,7 @@ Select = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 class _Step(NamedTuple):
     mask_memory: "weakref.ref[torch.UntypedStorage]"  # weak, since a dense mask may take gigabytes
     signature: tuple[Any, ...]
-    sight: Sight
+    visibility: Visibility
     select: Select
 
 
@@ -59,9 +60,11 @@ class Selector:
     def describe(self, device: torch.device, dtype: torch.dtype) -> str:
         summary = f"top {self._config.topk} within {self._config.max_scratch_mb} MiB"
         if not self._paged(dtype, dtype):
-            tile_shape(self._config, Shape(1, 1, 1))  # refuses too small a budget
+            tile_shape(
+                self._config, Budget.on(device, self._config.max_scratch_mb), Shape(1, 1, 1)
+            )  # refuses too small a budget
             return f"{summary}, FP32 keys, PyTorch tiles"
-        summary += f", {self._config.cache_dtype.upper()} keys"
+        summary += f", {self._config.key_format.name} keys"
         return summary if device.type == "meta" else f"{summary}, {self._indexer(device).backend} back end"
 
     def select(
@@ -73,10 +76,10 @@ class Selector:
         if not (q.numel() and keys.numel()):
             return torch.full((*q.shape[:2], self._config.topk), -1, dtype=torch.int32, device=q.device)
         with self._lock, torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-            _, _, sight, select = self._step_for(layer, q, keys, mask, read)
-            if sight.stored_at is not None:
-                keys = keys.gather(1, sight.stored_at[..., None].expand_as(keys))
-            return _renumber(sight, select(q, keys, weights))
+            _, _, visibility, select = self._step_for(layer, q, keys, mask, read)
+            if visibility.stored_at is not None:
+                keys = keys.gather(1, visibility.stored_at[..., None].expand_as(keys))
+            return _renumber(visibility, select(q, keys, weights))
 
     def _step_for(self, layer: int, q: torch.Tensor, keys: torch.Tensor, mask: torch.Tensor, read: Reader) -> _Step:
         """Only a later layer may reuse a step: between two passes, a mask can be refilled in place."""
@@ -84,14 +87,14 @@ class Selector:
         memory, step = mask.untyped_storage(), self._step
         signature = shape, paged, q.device, mask.storage_offset(), mask.shape, mask.stride()
         if step is None or layer <= self._layer or step.mask_memory() is not memory or step.signature != signature:
-            sight = read(self._config, mask, shape)
-            self._fit(int(sight.seen.max()))
+            visibility = read(self._config, mask, shape)
+            self._fit(int(visibility.seen.max()))
             planned = (
-                PagedStep(self._indexer(q.device), sight, shape)
+                PagedStep(self._indexer(q.device), visibility, shape)
                 if paged
-                else Float32Step(self._config, sight, shape, q.device)
+                else Float32Step(self._config, visibility, shape, q.device)
             )
-            step = self._step = _Step(weakref.ref(memory), signature, sight, planned.select)
+            step = self._step = _Step(weakref.ref(memory), signature, visibility, planned.select)
         self._layer = layer
         return step
 
@@ -121,13 +124,13 @@ class Selector:
             self._indexers.clear()
 
 
-def _renumber(sight: Sight, ranks: torch.Tensor) -> torch.Tensor:
-    if sight.reported_as is None and sight.filler is None:
+def _renumber(visibility: Visibility, ranks: torch.Tensor) -> torch.Tensor:
+    if visibility.reported_as is None and visibility.filler is None:
         return ranks
     empty = ranks < 0
-    if sight.reported_as is not None:
-        batch, keys = sight.reported_as.shape
-        ranks = take(sight.reported_as, ranks.clamp_(min=0).add_(iota(batch, ranks)[:, None, None] * keys))
-    if sight.filler is None:
+    if visibility.reported_as is not None:
+        batch, keys = visibility.reported_as.shape
+        ranks = take(visibility.reported_as, ranks.clamp_(min=0).add_(iota(batch, ranks)[:, None, None] * keys))
+    if visibility.filler is None:
         return ranks.masked_fill_(empty, -1)
-    return torch.where(empty, sight.filler, ranks, out=ranks)
+    return torch.where(empty, visibility.filler, ranks, out=ranks)

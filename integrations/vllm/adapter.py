@@ -27,9 +27,8 @@ class Adapter:
             raise RuntimeError("the indexer must run once before a CUDA graph captures it")
         if self.indexer.backend == "cuda":
             warm_up(self.indexer, self._spare_cache(), progress=False)
-            if self._cut_prefills is not None:  # it stores in vLLM's layout, and selects from a cache of our own
-                for cache in (self._spare_cache(), self.indexer.new_cache(2)):
-                    warm_up(self._cut_prefills.indexer, cache, progress=False)
+            if self._cut_prefills is not None:  # it selects from a cache of our own layout
+                warm_up(self._cut_prefills.indexer, self.indexer.new_cache(2), progress=False)
         self._prepared = True
 
     def profile(self) -> None:
@@ -55,11 +54,9 @@ class Adapter:
     def store_at(self, step: Step, plans: Plans, slots: torch.Tensor, k: torch.Tensor, pages: torch.Tensor) -> None:
         """Stores keys that are not all the step's own. Slot -1 stores nothing."""
         if len(slots):
-            # vLLM's slots leave out other ranks' keys already, so this needs an indexer that takes every one.
-            indexer = (self._cut_prefills or self).indexer
             if (self, step, "slots") not in plans:
-                plans[self, step, "slots"] = _plan_for_slots(indexer, slots)
-            indexer.store(plans[self, step, "slots"], k, self._cache(pages))
+                plans[self, step, "slots"] = self.indexer.plan_from_slots(slots)
+            self.indexer.store(plans[self, step, "slots"], k, self._cache(pages))
 
     def select(
         self, step: Step, plans: Plans, q: torch.Tensor, weights: torch.Tensor, pages: torch.Tensor, out: torch.Tensor
@@ -85,7 +82,11 @@ class Adapter:
 
     def _spare_cache(self) -> Cache:
         config = self.indexer.config
-        pages = torch.zeros((2, config.page_keys, config.head_dim + 4), dtype=torch.uint8, device=self.indexer.device)
+        pages = torch.zeros(
+            (2, config.page_keys, config.key_format.key_bytes(config.head_dim)),
+            dtype=torch.uint8,
+            device=self.indexer.device,
+        )
         return self.indexer.wrap_cache(pages)
 
     def _cache(self, pages: torch.Tensor) -> Cache:
@@ -97,10 +98,3 @@ class Adapter:
                 cache = self.indexer.wrap_cache(pages.detach())  # an alias, which does not keep the key alive
             self._caches[pages] = cache
         return cache
-
-
-def _plan_for_slots(indexer: Indexer, slots: torch.Tensor) -> Plan:
-    """Each key is the only token of a request of its own."""
-    count = len(slots)
-    starts = torch.arange(count + 1, dtype=torch.int32, device=slots.device)
-    return indexer.plan_from_device(starts, starts.new_ones(count), starts.new_zeros((count, 1)), count, 1, 1, slots)

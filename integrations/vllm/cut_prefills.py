@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from dsa_indexer import Cache, Indexer, Plan
-from dsa_indexer.config import with_budget_share
 from dsa_indexer.integrations.vllm.step import CutRequest, Plans
 from dsa_indexer.sharding import by_keys, by_rows
 from dsa_indexer.sharding.whole_context import Transfer, WholeContext
@@ -23,10 +22,13 @@ CONTEXT_SHARE = by_keys.EXCHANGE_SHARE - SELECTION_SHARE * by_rows.EXCHANGE_SHAR
 class CutPrefills:
     def __init__(self, sharded: Indexer, row_sharding: dict[str, Any]) -> None:
         """`sharded` holds this rank's turns of the keys. `row_sharding` names the ranks that have the same pieces."""
-        assert sharded._sharded is not None
-        config = with_budget_share(sharded.config, SELECTION_SHARE)
-        self.indexer = Indexer(config, sharded.device, sharded.backend, share_scratch_with=sharded, **row_sharding)
-        self._context = WholeContext(sharded._sharded, CONTEXT_SHARE)
+        config, runtime = sharded.config, sharded.runtime
+        assert runtime.ranks is not None
+        selection, context = runtime.budget.part(SELECTION_SHARE), runtime.budget.part(CONTEXT_SHARE)
+        self.indexer = Indexer(config, sharded.device, sharded.backend, share_scratch_with=selection, **row_sharding)
+        self._context = WholeContext(
+            config, runtime.platform, runtime.ranks, runtime.key_shard, context, sharded.backend
+        )
 
     def select(
         self, request: CutRequest, plans: Plans, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor

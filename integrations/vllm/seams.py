@@ -74,7 +74,8 @@ def adapter_for(vllm_config: Any, block_size: int, compress_ratio: int) -> Adapt
 def _announcement(indexer: Indexer) -> str:
     config, sharding = indexer.config, f", sharded by {indexer.shard}" if indexer.shard else ""
     return (
-        f"dsa-indexer {dsa_indexer.__version__} is active: {indexer.backend} back end ({indexer._backend.detail}), "
+        f"dsa-indexer {dsa_indexer.__version__} is active: {indexer.backend} back end "
+        f"({indexer.runtime.traits.detail}), "
         f"top-{config.topk}, {config.max_num_batched_tokens} tokens a step, "
         f"{config.max_scratch_mb:g} MiB of scratch{sharding}"
     )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dsa_indexer import IndexerConfig
-from dsa_indexer.families.model_config import names_an_indexer
+from dsa_indexer.families.screening import names_an_indexer
 
 
 def has_indexer(model_config: Any) -> bool:

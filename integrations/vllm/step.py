@@ -53,7 +53,7 @@ class Step:
         """A plan that is `replayed` belongs to a graph, and must hold for any lengths."""
         plan = self._plan(indexer, replayed)
         # The other ranks have other rows, so a share must not be divided among them again.
-        return replace(plan, exchange=None, parts=()) if self.is_share else plan
+        return plan.undivided() if self.is_share else plan
 
     def _plan(self, indexer: Indexer, replayed: bool) -> Plan:
         config = indexer.config
@@ -61,7 +61,7 @@ class Step:
             query_lens = np.diff(self.host_starts)
             return indexer.plan(query_lens, self.host_seq_lens, self.block_table, self.num_tokens, self.slot_mapping)
         # vLLM may shorten the model length to fit its cache. With sharded keys, a block covers a turn of every rank.
-        block_tokens = config.block_size * indexer._backend.key_shard.ranks
+        block_tokens = config.block_size * indexer.runtime.key_shard.ranks
         longest = min(config.max_model_len, self.block_table.shape[1] * block_tokens)
         return indexer.plan_from_device(
             self.query_start_loc,

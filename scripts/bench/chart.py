@@ -1,13 +1,12 @@
 """Draws our speed over another contender's, shape by shape."""
 
-import io
 from collections.abc import Sequence
 from typing import Any
 
 from dsa_indexer.scripts.bench.contenders import OURS
 
 
-def draw(results: Sequence[dict[str, Any]], against: str, title: str, file_format: str) -> bytes:
+def draw(results: Sequence[dict[str, Any]], against: str, title: str) -> Any:
     from matplotlib.figure import Figure
 
     results = [each for each in results if against in each["microseconds"]]
@@ -23,6 +22,4 @@ def draw(results: Sequence[dict[str, Any]], against: str, title: str, file_forma
     axes.set_yticks(range(len(names)), names, fontsize=9)
     axes.set(title=title, xlabel=f"speed over {against}", ylim=(len(names) - 0.4, -0.6))
     axes.legend(loc="lower right", frameon=False)
-    picture = io.BytesIO()
-    figure.savefig(picture, format=file_format, dpi=110)
-    return picture.getvalue()
+    return figure

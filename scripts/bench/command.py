@@ -10,16 +10,14 @@ from typing import Any
 
 from dsa_indexer import Indexer
 from dsa_indexer.config import INTEGER_LIMITS
-from dsa_indexer.scripts.bench import chart, contenders, machine, shapes
+from dsa_indexer.scripts.bench import chart, contenders, host_costs, machine, shapes
 from dsa_indexer.scripts.bench.contenders import OURS, Contender
 from dsa_indexer.scripts.bench.machine import Ceilings
 from dsa_indexer.scripts.bench.shapes import Shape
 from dsa_indexer.scripts.bench.workloads import Workload
-from dsa_indexer.scripts.buckets.plot import format_of
-from dsa_indexer.scripts.support import options, timing
+from dsa_indexer.scripts.support import options, pictures, timing
 from dsa_indexer.scripts.support.environment import describe_environment
 from dsa_indexer.scripts.support.verify import Mismatch
-from dsa_indexer.warmup.files import replace_file
 
 SUITES = ("prefill", "decode", "budget", "ragged", "unequal", "v4", "patterns", "mixed")
 UNVARIED = "the plain shape"
@@ -35,18 +33,27 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         default=[64, 32],
         help="default: 64 32",
     )
-    parser.add_argument("--suite", choices=SUITES, nargs="+", help="default: all; mixed needs --trace")
+    parser.add_argument(
+        "--suite",
+        choices=(*SUITES, *host_costs.SUITES),
+        nargs="+",
+        help="default: all but planning and tracing, which time the host; mixed needs --trace",
+    )
     parser.add_argument("--only", default="", metavar="TEXT", help="time the shapes whose names contain TEXT")
-    parser.add_argument("--trace", metavar="FILE", help="a Mooncake or Azure trace, to take mixed steps from")
+    options.add_trace_options(parser, "the requests to take mixed steps from")
     parser.add_argument("--plot", metavar="FILE", help="draw the speeds, as .png, .svg or .pdf")
+    options.add_force_option(parser)
     options.add_device_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.backend == "reference":
         raise ValueError("--backend must be auto, hpu or cuda: the reference is not built for speed")
+    if host_costs.SUITES.keys() & set(args.suite or ()):
+        return _time_the_host(args)
     options.check_paths({"--plot": args.plot or None})
-    plot_format = args.plot and format_of(args.plot)
+    if args.plot:
+        pictures.check_plot(args.plot, args.force)
     probe = options.make_indexer(args, shapes.decode(1, 1, 1).config(max(args.heads)))
     chosen = _chosen_shapes(args, on_cpu=probe.device.type == "cpu")
     entrants, notes = contenders.available(probe)
@@ -82,9 +89,19 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.json:
         print(json.dumps(report, indent=2))
-    if plot_format:
+    if args.plot:
         against = list(entrants)[:3][-1]  # the fastest within the budget
-        replace_file(args.plot, chart.draw(report["results"], against, probe._backend.chip(), plot_format))
+        pictures.save_plot(args.plot, chart.draw(report["results"], against, probe.runtime.platform.chip()), args.force)
+    return 0
+
+
+def _time_the_host(args: argparse.Namespace) -> int:
+    if args.plot or not host_costs.SUITES.keys() >= set(args.suite):
+        raise ValueError("--suite planning and tracing go with neither --plot nor another suite")
+    make_indexer = functools.partial(options.make_indexer, args)
+    results = [{"suite": name, **each} for name in args.suite for each in host_costs.SUITES[name](make_indexer)]
+    lines = (", ".join(f"{key}: {value}" for key, value in each.items()) for each in results)
+    print(json.dumps({"results": results}, indent=2) if args.json else "\n".join(lines))
     return 0
 
 
@@ -92,7 +109,8 @@ def _chosen_shapes(args: argparse.Namespace, on_cpu: bool) -> list[Shape]:
     if "mixed" in (args.suite or ()) and not args.trace:
         raise ValueError("--suite mixed needs --trace")
     every = shapes.for_cpu() if on_cpu else shapes.for_accelerator()
-    every += shapes.from_trace(args.trace) if args.trace else []
+    if trace := options.given_trace(args):
+        every += shapes.from_trace(trace.requests)
     in_suites = [shape for shape in every if shape.suite in (args.suite or SUITES)]
     asked = [shape for shape in in_suites if args.only in shape.name]
     if not asked:

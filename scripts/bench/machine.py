@@ -45,7 +45,7 @@ def host_seconds(indexer: Indexer) -> float:
     out = indexer.select(plan, q, weights, scene.cache)
     times = []
     for _ in range(HOST_REPEATS):
-        indexer._backend.synchronize()
+        indexer.runtime.platform.synchronize()
         start = time.perf_counter()
         for _ in range(LAYERS):
             indexer.store(plan, k, scene.cache)

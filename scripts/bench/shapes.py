@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dsa_indexer import IndexerConfig
 from dsa_indexer.scripts.replay.scheduler import Scheduler
-from dsa_indexer.scripts.support.traces import read_trace
+from dsa_indexer.scripts.support.traces import Request
 
 K = 1024
 HEAD_DIM, PAGE_KEYS, BUDGET_MB, STEP_TOKENS = 128, 64, 512, 8 * K
@@ -115,10 +115,10 @@ def for_cpu() -> list[Shape]:
     ]
 
 
-def from_trace(path: str) -> list[Shape]:
+def from_trace(offered: list[Request]) -> list[Shape]:
     """Evenly spaced steps, among a server's first, that hold both decodes and prefills."""
     config = IndexerConfig(max_model_len=TRACE_CONTEXT, max_num_batched_tokens=STEP_TOKENS, max_num_seqs=TRACE_SEQS)
-    requests = [request for request in read_trace(path) if request.length <= TRACE_CONTEXT]
+    requests = [request for request in offered if request.length <= TRACE_CONTEXT]
     scheduler = Scheduler(config, requests, TRACE_SEQS * TRACE_CONTEXT // config.block_size, seed=0)
     mixed = []
     for number, step in enumerate(itertools.islice(scheduler.steps(), TRACE_STEPS)):

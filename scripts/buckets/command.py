@@ -7,13 +7,13 @@ import os
 
 from dsa_indexer.scripts.buckets import plot, trace_steps
 from dsa_indexer.scripts.buckets.report import Report, Traffic, compare
-from dsa_indexer.scripts.support.options import check_paths
+from dsa_indexer.scripts.support import options, pictures
 from dsa_indexer.scripts.support.sizes import size
-from dsa_indexer.scripts.support.traces import read_trace
-from dsa_indexer.warmup.files import replace_file
+from dsa_indexer.scripts.support.traces import Trace
 from dsa_indexer.warmup.server_buckets import ServerLimits, Steps, design_buckets, write_bucket_file
-from dsa_indexer.warmup.server_buckets.ranges import switch
+from dsa_indexer.warmup.server_buckets.bucket_file import check_bucket_path
 from dsa_indexer.warmup.server_buckets.steps import typical_traffic
+from dsa_indexer.warmup.server_buckets.upstream.ranges import switch
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add_size("--max-prompt-buckets", "default: as many as the exp strategy has")
     add_size("--max-decode-buckets", "default: as many as the exp strategy has")
-    parser.add_argument("--trace", metavar="FILE", help="fit these requests: Mooncake JSON lines or Azure CSV")
+    options.add_trace_options(parser, "the requests to fit")
     parser.add_argument("--output", metavar="FILE", required=True, help="the bucket file to write")
     parser.add_argument(
         "--plot",
@@ -43,6 +43,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="draw steps against buckets, as .png, .svg or .pdf (default FILE: the output's name plus .png)",
     )
+    options.add_force_option(parser)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
@@ -59,23 +60,25 @@ def run(args: argparse.Namespace) -> int:
         partial_drafts=not args.whole_drafts,
     )
     picture = f"{args.output}.png" if args.plot is True else args.plot
-    check_paths({"--trace": args.trace, "--output": args.output, "--plot": picture})
-    picture_format = None if picture is None else plot.format_of(picture)
+    options.check_paths({"--trace": args.trace, "--output": args.output, "--plot": picture})
+    check_bucket_path(args.output, args.force)
+    if picture:
+        pictures.check_plot(picture, args.force)
 
-    steps, traffic = _traffic(args.trace, limits)
+    steps, traffic = _traffic(options.given_trace(args), limits)
     buckets = design_buckets(limits, args.max_prompt_buckets, args.max_decode_buckets, steps)
     report = Report(limits, args.output, picture, traffic, compare(buckets, limits, traffic, os.environ), buckets.notes)
-    if picture_format:
-        replace_file(picture, plot.draw(buckets, limits, traffic, picture_format))
-    write_bucket_file(args.output, buckets)
+    if picture:
+        pictures.save_plot(picture, plot.draw(buckets, limits, traffic), args.force)
+    write_bucket_file(args.output, buckets, args.force)
     print(report.as_json() if args.json else report.as_text())
     return 0
 
 
-def _traffic(trace: str | None, limits: ServerLimits) -> tuple[Steps | None, Traffic]:
+def _traffic(trace: Trace | None, limits: ServerLimits) -> tuple[Steps | None, Traffic]:
     if trace is None:
         return None, Traffic(*typical_traffic(limits))
-    offered = read_trace(trace)
+    offered = trace.requests
     requests = trace_steps.accepted(offered, limits)
     steps = trace_steps.steps_of(requests, limits)
-    return steps, Traffic([steps.prompt], [steps.decode], len(requests), len(offered) - len(requests))
+    return steps, Traffic([steps.prompt], [steps.decode], len(requests), len(offered) - len(requests), trace.no_prompt)

@@ -1,31 +1,18 @@
 """Draws steps against buckets. A step lands on a bucket above it and to its right."""
 
-import importlib.util
-import io
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dsa_indexer.scripts.buckets.report import Traffic
-from dsa_indexer.warmup.server_buckets import BucketSet, ServerLimits, server, strategy_buckets
+from dsa_indexer.warmup.server_buckets import BucketSet, ServerLimits, strategy_buckets
+from dsa_indexer.warmup.server_buckets.upstream import server
 
-FORMATS = ("png", "svg", "pdf")
 MAX_DRAWN_STEPS = 20_000
 
 
-def format_of(path: str) -> str:
-    """The format that `path` asks for, if it can be drawn."""
-    suffix = Path(path).suffix.lower().lstrip(".")
-    if suffix not in FORMATS:
-        raise ValueError(f"--plot must end in {', '.join(f'.{each}' for each in FORMATS)}, got {path!r}")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise RuntimeError("--plot needs matplotlib: pip install 'dsa-indexer[plot]'")
-    return suffix
-
-
-def draw(buckets: BucketSet, limits: ServerLimits, traffic: Traffic, file_format: str) -> bytes:
+def draw(buckets: BucketSet, limits: ServerLimits, traffic: Traffic) -> Any:
     from matplotlib.figure import Figure
 
     ours, exp = server.as_served(buckets, limits), strategy_buckets(limits, "exp")
@@ -40,9 +27,7 @@ def draw(buckets: BucketSet, limits: ServerLimits, traffic: Traffic, file_format
     _panel(decode, np.concatenate(traffic.decode), *([each[::2] for each in kind.decode] for kind in (ours, exp)))
     decode.set(title="Decodes", xlabel="sequences", ylabel="blocks")
 
-    picture = io.BytesIO()
-    figure.savefig(picture, format=file_format, dpi=120)
-    return picture.getvalue()
+    return figure
 
 
 def _panel(axes: Any, steps: np.ndarray, ours: Sequence[tuple[int, ...]], exp: Sequence[tuple[int, ...]]) -> None:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsa_indexer.warmup.server_buckets import BucketSet, ServerLimits, coverage, padding, server
-from dsa_indexer.warmup.server_buckets.strategies import STRATEGIES, listed_buckets
+from dsa_indexer.warmup.server_buckets import BucketSet, ServerLimits, coverage, padding
+from dsa_indexer.warmup.server_buckets.upstream import server
+from dsa_indexer.warmup.server_buckets.upstream.strategies import STRATEGIES, listed_buckets
 
 OURS = "ours"
 HEADINGS = (
@@ -27,6 +28,7 @@ class Traffic(NamedTuple):
     decode: list[np.ndarray]
     requests: int | None = None
     too_long: int = 0
+    no_prompt: int = 0
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,11 @@ class Report:
         strategies = {
             name: {"error": row} if isinstance(row, str) else dataclasses.asdict(row) for name, row in self.rows.items()
         }
-        trace = {"requests": self.traffic.requests, "too_long": self.traffic.too_long}
+        trace = {
+            "requests": self.traffic.requests,
+            "too_long": self.traffic.too_long,
+            "no_prompt": self.traffic.no_prompt,
+        }
         report = {
             "output": self.output,
             "plot": self.plot,

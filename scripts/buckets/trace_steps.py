@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dsa_indexer.scripts.support.traces import HASH_BLOCK_TOKENS, Request, read_trace
+from dsa_indexer.scripts.support.traces import Request, read_trace
 from dsa_indexer.warmup.server_buckets import ServerLimits, Steps
 from dsa_indexer.warmup.server_buckets.steps import request_steps
 
 
 def trace_steps(path: str | os.PathLike[str], limits: ServerLimits) -> Steps:
     """The `steps` for `design_buckets`. Requests whose prompt the model cannot hold are left out."""
-    return steps_of(accepted(read_trace(path), limits), limits)
+    return steps_of(accepted(read_trace(path).requests, limits), limits)
 
 
 def accepted(requests: Sequence[Request], limits: ServerLimits) -> list[Request]:
@@ -35,7 +35,7 @@ def steps_of(requests: Sequence[Request], limits: ServerLimits) -> Steps:
 
 
 def _seen_tokens(requests: Sequence[Request]) -> list[int]:
-    """How much of each prompt an earlier one began with. Nothing is ever evicted."""
+    """How much of each prompt an earlier one began with, or its server found cached. Nothing is ever evicted."""
     prefixes: dict[tuple[int, int], int] = {}
     seen = []
     for request in requests:
@@ -43,5 +43,5 @@ def _seen_tokens(requests: Sequence[Request]) -> list[int]:
         for hash_id in request.hash_ids:  # chained, since an id may recur after another prefix
             prefix = prefixes.setdefault((prefix, hash_id), len(prefixes))
             blocks += prefix < known
-        seen.append(blocks * HASH_BLOCK_TOKENS)
+        seen.append(max(blocks * request.hash_block_size, request.cached_tokens))
     return seen

@@ -9,11 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from dsa_indexer.scripts.check import addressing_cases, attention_cases, scoring_cases, selection_cases, serving_cases
 from dsa_indexer.scripts.check.subject import NotApplicable, Subject
-from dsa_indexer.scripts.support import options
+from dsa_indexer.scripts.support import failures, options
 from dsa_indexer.scripts.support.environment import describe_environment
 from dsa_indexer.scripts.support.verify import Mismatch
 
@@ -22,6 +20,7 @@ CASES: dict[str, Callable[[Subject], None]] = {
     for module in (selection_cases, scoring_cases, addressing_cases, serving_cases, attention_cases)
     for case in module.CASES
 }
+OUT_OF_MEMORY = "out of memory: "
 
 
 class Outcome(NamedTuple):
@@ -60,7 +59,10 @@ def run(args: argparse.Namespace) -> int:
         print(
             json.dumps({"environment": environment, **counts, "cases": [each._asdict() for each in outcomes]}, indent=2)
         )
-    return 1 if counts["failed"] else 0
+    failed = [each for each in outcomes if each.status == "failed"]
+    if failed and all(each.detail.startswith(OUT_OF_MEMORY) for each in failed):
+        return failures.EXIT_OUT_OF_MEMORY
+    return failures.EXIT_WRONG_RESULT if failed else 0
 
 
 def _run_case(name: str, subject: Subject) -> Outcome:
@@ -70,12 +72,11 @@ def _run_case(name: str, subject: Subject) -> Outcome:
         CASES[name](subject)
     except NotApplicable as reason:
         status, detail = "skipped", str(reason)
-    except torch.OutOfMemoryError:
-        status, detail = "skipped", "the device has too little free memory"
     except Mismatch as error:
         status, detail = "failed", str(error)
     except Exception as error:  # whatever the stack raises is this case's result
         frames = traceback.extract_tb(error.__traceback__)[-4:]
         trail = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
-        status, detail = "failed", f"{type(error).__name__}: {str(error)[:2000]}\nat {trail}"
+        kind = OUT_OF_MEMORY if failures.is_out_of_memory(error) else ""
+        status, detail = "failed", f"{kind}{type(error).__name__}: {str(error)[:2000]}\nat {trail}"
     return Outcome(name, status, round(time.perf_counter() - start, 2), detail)

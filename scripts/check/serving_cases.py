@@ -111,7 +111,7 @@ def cost_ignores_the_model_length(subject: Subject) -> None:
         inputs = scene.plan("host", [1]), *scene.queries(1), scene.cache
         scene.check_step("host", [1])
         if subject.device.type == "cpu":  # a shared CPU's timings are too noisy to judge by
-            costs.append(float(scene.indexer._backend.scored_pairs(inputs[0])))
+            costs.append(float(scene.indexer.runtime.scored_pairs(inputs[0])))
         elif subject.backend == "reference":
             raise NotApplicable("the reference cannot be timed as a graph")
         else:
@@ -121,7 +121,7 @@ def cost_ignores_the_model_length(subject: Subject) -> None:
 
 def nothing_compiles_after_warmup(subject: Subject) -> None:
     indexer = subject.indexer(num_heads=2 * subject.heads, max_model_len=12288, max_num_seqs=2)
-    if not indexer._backend.compiles:
+    if not indexer.runtime.traits.compiles:
         raise NotApplicable("nothing is compiled here")
     scene = Scene(indexer, [12288])
     warm_up(indexer, scene.cache, progress=False)
@@ -130,15 +130,15 @@ def nothing_compiles_after_warmup(subject: Subject) -> None:
     inputs = {
         rows: (scene.random(rows, subject.dim), *scene.queries(rows)) for rows in {plan.padded_tokens for plan in plans}
     }
-    indexer._backend.synchronize()
-    warmed = indexer._backend.compilations()
+    indexer.runtime.platform.synchronize()
+    warmed = indexer.runtime.traits.compilations()
     for rows, offset in steps:
         plan = indexer.plan([rows], [offset + rows], scene.table)
         k, q, weights = inputs[plan.padded_tokens]
         indexer.store(plan, k, scene.cache)
         indexer.to_slots(plan, indexer.select(plan, q, weights, scene.cache))
-        indexer._backend.synchronize()
-        compiled = indexer._backend.compilations() - warmed
+        indexer.runtime.platform.synchronize()
+        compiled = indexer.runtime.traits.compilations() - warmed
         require(compiled == 0, f"{rows} tokens at offset {offset} compiled {compiled} times")
 
 

@@ -3,9 +3,8 @@
 from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.installed import Vllm
 from dsa_indexer.scripts.launcher.model import Model
-from dsa_indexer.scripts.launcher.settings import CHUNKING, TOKEN_BUDGET, Settings
+from dsa_indexer.scripts.launcher.settings import CARDS_PER_MACHINE, CHUNKING, TOKEN_BUDGET, Settings
 
-CARDS_PER_MACHINE = 8
 WITHOUT_EXPERT_PARALLEL = "llama-4-scout-17b-16e-instruct"
 MIXED_SEQS, PADDING_AWARE = "--max-num-mixed-seqs", "--use-padding-aware-scheduling"
 
@@ -42,7 +41,7 @@ def _common_options(settings: Settings, console: Console) -> Options:
         "--port": settings.port,
         "--block-size": settings.block_size,
         "--dtype": "bfloat16",
-        "--max-model-len": settings.max_model_len,
+        "--max-model-len": "auto" if settings.fits_length else settings.max_model_len,
         TOKEN_BUDGET: settings.step_tokens,
         "--max-num-seqs": settings.max_num_seqs,
         "--gpu-memory-utilization": settings.memory_share,
@@ -50,7 +49,6 @@ def _common_options(settings: Settings, console: Console) -> Options:
         "--pipeline-parallel-size": settings.pipeline_parallel,
         "--distributed-executor-backend": "ray" if settings.cards > CARDS_PER_MACHINE else "mp",
         "--seed": 2025,
-        "--trust-remote-code": None,
     }
     if settings.chunked:
         options[CHUNKING] = None

@@ -128,7 +128,7 @@ def _add_file(variables: Variables, settings: Settings, console: Console) -> Non
     if not _holds(path, buckets):  # a filled cache may be mounted read-only
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_bucket_file(path, buckets)
+            write_bucket_file(path, buckets, force=True)  # the name is a digest, so the file is ours
         except OSError as error:
             raise OSError(f"the bucket file needs a writable -c or XDG_CACHE_HOME: {error}") from None
     variables.default(BUCKET_FILE_VARIABLE, str(path))

@@ -13,7 +13,6 @@ SHORT_NAMES = {
     "-sc": "--speculative-config",
     "-q": "--quantization",
 }
-SECRET_OPTIONS = ("--api-key", "--hf-token")
 SHORTEST_ABBREVIATION = len("--max-num-b")
 QUOTED_PIECE = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)""", re.DOTALL)
 OPTION_WORD = re.compile(r"(--?[A-Za-z][\w-]*)(\.[^=\s]*)?(?:=(.*))?", re.DOTALL)
@@ -126,16 +125,3 @@ class ExtraArgs:
 
 def _negations(name: str) -> set[str]:
     return {f"--no-{name[2:]}", name.replace("--enable-", "--disable-")} - {name}
-
-
-def without_secrets(words: Iterable[str]) -> list[str]:
-    """For logs."""
-    shown, secret = [], False
-    for word in words:
-        if match := OPTION_WORD.fullmatch(word):
-            name = match[1].replace("_", "-")
-            secret = any(option.startswith(name) for option in SECRET_OPTIONS)  # vLLM takes them cut short too
-            shown.append(f"{match[1]}=HIDDEN" if secret and match[3] else word)
-        else:
-            shown.append("HIDDEN" if secret else word)
-    return shown

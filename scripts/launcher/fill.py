@@ -5,12 +5,14 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from dsa_indexer.checks import Unavailable
 from dsa_indexer.families.model_config import PRESETS
 from dsa_indexer.scripts.launcher import cards
 from dsa_indexer.scripts.launcher.buckets import BUCKET_FILE_VARIABLE, add_buckets
 from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.flags import SERVER_FLAGS, Flags, parse_flags, usage
-from dsa_indexer.scripts.launcher.launch import Launch, exit_status
+from dsa_indexer.scripts.launcher.installed import installed_vllm
+from dsa_indexer.scripts.launcher.launch import Launch
 from dsa_indexer.scripts.launcher.model import read_model
 from dsa_indexer.scripts.launcher.network import check_port_is_free
 from dsa_indexer.scripts.launcher.server import CACHE_PART, prepare_server
@@ -23,6 +25,7 @@ from dsa_indexer.scripts.launcher.variables import (
     starting_environment,
     uses_cache,
 )
+from dsa_indexer.scripts.support.failures import exit_status
 from dsa_indexer.warmup.cache_dir import WarmupCache, cache_environment
 
 PROGRAM = "generate_warmup_cache.sh"
@@ -31,7 +34,7 @@ FILL_FLAGS: Flags = {
     **{letter: entry for letter, entry in SERVER_FLAGS.items() if letter != "R"},
     "c": ("DIR", "the folder to fill; never wiped (required)"),
 }
-SERVER_ONLY_FLAGS = "tradqnguf"
+SERVER_ONLY_FLAGS = "radqnguf"
 UNREACHABLE_OPTIONS = ("--headless", "--uds", "--grpc", "--ssl-cert-reqs")
 
 
@@ -84,20 +87,21 @@ def _fill_for_server(settings: Settings, directory: Path, environ: Mapping[str, 
         check_port_is_free(DEFAULT_HOST, settings.port)  # now, since another run may have held it with the folder
         run_until_ready(launch, DEFAULT_HOST, settings.port, tls=bool(settings.extra.find("--ssl-certfile")))
         if not (files := cache.compiled_files()):
-            raise RuntimeError(f"the server became ready but cached nothing in {directory}; is it running on Gaudi?")
+            raise Unavailable(f"the server became ready but cached nothing in {directory}; is it running on Gaudi?")
     print(f"{directory} holds {len(files)} compiled files. Start the server with the same flags, without -S.")
 
 
 def _indexer_warmup(settings: Settings, directory: Path, environ: Mapping[str, str], console: Console) -> Launch:
     """A new process, since Gaudi's bridge reads its variables on import."""
     cache_environment(directory)  # refuses a bad path before the bucket file is written there
-    if settings.model.lower() not in PRESETS and not read_model(settings, console).has_indexer:
+    if settings.model.lower() not in PRESETS and not read_model(settings, environ, console).has_indexer:
         console.obstacle(f"{settings.model} has no indexer to warm; -S warms the whole server")
     for letter in SERVER_ONLY_FLAGS:
         if letter in settings.given:
             console.no_effect(letter, "the indexer's graphs do not depend on it; -S warms the whole server")
     variables = Variables(environ, console)
-    add_device_variables(variables, settings)
+    vllm = installed_vllm(environ, console)
+    add_device_variables(variables, settings, on_fork=vllm is not None and vllm.is_fork)
     binding = cards.select_modules(variables, settings.modules[:1], 1, console)
     for_server = Variables(environ, console)
     add_buckets(for_server, settings, for_fork=False, console=console)
@@ -109,6 +113,7 @@ def _indexer_warmup(settings: Settings, directory: Path, environ: Mapping[str, s
         "--max-num-seqs": settings.max_num_seqs,
         "--block-size": settings.block_size,
         "--num-blocks": settings.num_blocks,
+        "--tensor-parallel-size": settings.tensor_parallel if settings.tensor_parallel > 1 else None,
         "--speculative-tokens": settings.speculative_tokens,
         "--buckets": for_server.merged.get(BUCKET_FILE_VARIABLE),
     }

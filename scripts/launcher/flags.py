@@ -4,6 +4,8 @@ import getopt
 import textwrap
 from collections.abc import Mapping, Sequence
 
+from dsa_indexer.scripts.launcher.secrets import variable_for
+
 Flags = Mapping[str, tuple[str, str]]
 """Each letter's value (empty for a switch) and help."""
 
@@ -15,7 +17,7 @@ SERVER_FLAGS: Flags = {
     "a": ("IP:PORT", "address to serve on (127.0.0.1:30001)"),
     "d": ("TYPE", "bfloat16, float16, fp8, awq or gptq (bfloat16)"),
     "q": ("FILE", "quantization config; implies -d fp8 (quantization/<model>/maxabs_quant_g2.json)"),
-    "x": ("TOKENS", "max-model-len, rounded up to whole blocks (16384)"),
+    "x": ("TOKENS", "max-model-len, rounded up to whole blocks, or auto (16384, or the model's own if less)"),
     "k": ("TOKENS", "turn chunked prefill on, with at most this many tokens in a step (off)"),
     "p": ("N", "most prefills in a step; '' for as many as fit (1)"),
     "n": ("N", "most sequences in a mixed step, between -p and -b (as -p)"),
@@ -29,7 +31,7 @@ SERVER_FLAGS: Flags = {
     "f": ("", "turn the profiler on"),
     "M": ("MIB", "the indexer's scratch budget, as VLLM_SPARSE_INDEXER_MAX_LOGITS_MB (512)"),
     "B": ("N", "at most N prompt and N decode buckets (as many as vllm-gaudi's own default)"),
-    "T": ("FILE", "request trace to fit the buckets to: Mooncake's JSON lines or Azure's CSV"),
+    "T": ("FILE", "request trace to fit the buckets to, as JSON or CSV"),
     "R": ("", "rehearse on this machine's CPU; -w may then be tiny-deepseek (the default) or tiny-glm"),
     "D": ("", "print the environment and the command, shell-quoted, and start nothing"),
     "h": ("", "print this help"),
@@ -44,7 +46,8 @@ def parse_flags(argv: Sequence[str], flags: Flags) -> dict[str, list[str]]:
     except getopt.GetoptError as error:
         raise ValueError(f"{error}; -h lists the flags, and vLLM's own go inside -e") from None
     if stray:
-        raise ValueError(f'{stray[0]!r} belongs to no flag; quote a value that has spaces, as in -e "--seed 1"')
+        shown = "a value" if pairs and variable_for(pairs[-1][1].rpartition(" ")[2]) else repr(stray[0])
+        raise ValueError(f'{shown} belongs to no flag; quote a value that has spaces, as in -e "--seed 1"')
     given: dict[str, list[str]] = {}
     for flag, value in pairs:
         given.setdefault(flag.lstrip("-")[0], []).append(value)

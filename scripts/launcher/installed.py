@@ -33,6 +33,14 @@ class Vllm(NamedTuple):
 
 
 def find_vllm(environ: Mapping[str, str], console: Console) -> Vllm:
+    if vllm := installed_vllm(environ, console):
+        return vllm
+    console.obstacle("vLLM is not installed, or `vllm` is not on PATH")
+    console.notice("assuming a current vLLM with the vllm-gaudi plugin")
+    return Vllm(["vllm", "serve"], CURRENT_OPTIONS)
+
+
+def installed_vllm(environ: Mapping[str, str], console: Console) -> Vllm | None:
     own_scripts = sysconfig.get_path("scripts")
     program = shutil.which("vllm", path=environ.get("PATH")) or shutil.which("vllm", path=own_scripts)
     package = _package_folder()
@@ -42,9 +50,7 @@ def find_vllm(environ: Mapping[str, str], console: Console) -> Vllm:
         server = [sys.executable, "-m", "vllm.entrypoints.openai.api_server"]
         serve = [*server, "--model"]
     else:
-        console.obstacle("vLLM is not installed, or `vllm` is not on PATH")
-        console.notice("assuming a current vLLM with the vllm-gaudi plugin")
-        return Vllm(["vllm", "serve"], CURRENT_OPTIONS)
+        return None
     # Importing vLLM takes many seconds, so its source is read where the command is known to run that source.
     same_environment = not program or Path(program).parent.samefile(own_scripts)
     options = _options_in_source(package) if package and same_environment else None

@@ -2,13 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from dsa_indexer.families.model_config import HUB_ID, MAX_CONFIG_BYTES, PRESETS, names_an_indexer
+from dsa_indexer.families.model_config import PRESETS
+from dsa_indexer.families.screening import names_an_indexer
+from dsa_indexer.integrations.vllm import SWITCH, is_on
 from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.settings import Settings
+
+TRUST = "--trust-remote-code"
 
 
 class Model(NamedTuple):
@@ -19,23 +23,18 @@ class Model(NamedTuple):
     has_latent_attention: bool
 
 
-def read_model(settings: Settings, console: Console) -> Model:
-    path = _find_config(settings, console)
-    if path is None:
-        indexed = any(preset in settings.model_name for preset in PRESETS)
+def read_model(settings: Settings, environ: Mapping[str, str], console: Console) -> Model:
+    files = settings.model_files
+    if settings.model.startswith(("/", ".")) and not Path(settings.model).exists():
+        console.obstacle(f"-w names {settings.model}, which does not exist")
+    if (config := files.config) is None:
+        return _assumed(settings, environ, console)
+    if files.ships_code() and not settings.extra.mentions(TRUST):
         console.notice(
-            f"the config of {settings.model} could not be read{' offline' if console.dry_run else ''}; assuming "
-            f"a model with experts and, by its name, {'an' if indexed else 'no'} indexer"
+            f"{settings.model} ships its own code, which is not run. If vLLM does not know the model, "
+            f'and you trust that code, add -e "{TRUST}"'
         )
-        return Model(settings.model, has_indexer=indexed, has_experts=True, has_latent_attention=indexed)
-    try:
-        with path.open("rb") as file:
-            config = json.loads(file.read(MAX_CONFIG_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} must hold a JSON object, got {type(config).__name__}")
-    sections = list(_sections(config))
+    sections = files.sections()
     keys = {key for section in sections for key, value in section.items() if value}
     indexed = any(names_an_indexer(section.get) for section in sections)
     return Model(
@@ -47,29 +46,11 @@ def read_model(settings: Settings, console: Console) -> Model:
     )
 
 
-def _sections(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """At any depth: multimodal models nest the language model's config, and may name its type outside it."""
-    yield config
-    for value in config.values():
-        if isinstance(value, Mapping):
-            yield from _sections({"model_type": config.get("model_type"), **value})
-
-
-def _find_config(settings: Settings, console: Console) -> Path | None:
-    path = Path(settings.model)
-    if path.exists():
-        config = path if path.suffix == ".json" and path.is_file() else path / "config.json"
-        return config if config.is_file() else None
-    if settings.model.startswith(("/", ".")):
-        console.obstacle(f"-w names {settings.model}, which does not exist")
-    if not HUB_ID.fullmatch(settings.model):
-        return None
-    revision = settings.extra.value("--revision")
-    try:
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-        fetch = try_to_load_from_cache if console.dry_run else hf_hub_download
-        found = fetch(settings.model, "config.json", revision=revision)
-    except Exception:  # the hub client's errors share no base class, and vLLM will report a wrong id itself
-        return None
-    return Path(found) if isinstance(found, str) else None
+def _assumed(settings: Settings, environ: Mapping[str, str], console: Console) -> Model:
+    """Without the plugin, a model with an indexer would be served with dense attention, so the user must say."""
+    unread = f"the config of {settings.model} could not be read ({settings.model_files.problem})"
+    if not environ.get(SWITCH):
+        console.obstacle(f"{unread}; set {SWITCH}=1 if the model has an indexer, or {SWITCH}=0 if not")
+    indexed = is_on(SWITCH, environ) or any(preset in settings.model_name for preset in PRESETS)
+    console.notice(f"{unread}; assuming a model with experts and {'an' if indexed else 'no'} indexer")
+    return Model(settings.model, has_indexer=indexed, has_experts=True, has_latent_attention=indexed)

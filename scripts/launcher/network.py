@@ -2,15 +2,27 @@
 
 import errno
 import fcntl
+import ipaddress
 import socket
 import struct
 
 SIOCGIFADDR = 0x8915
 ADDRESS_BYTES = slice(20, 24)  # of the IPv4 address, in a struct ifreq
+LOOPBACK_INTERFACE = "lo"
+EVERY_ADDRESS = ("0.0.0.0", "::")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def interface_for(host: str) -> str | None:
-    """The interface that holds the address, else the first one. Never the loopback, which HCCL cannot use."""
+    """The interface that holds the address, else the first outward one."""
+    if is_loopback(host):
+        return LOOPBACK_INTERFACE
     outward = {name: address for name, address in interface_addresses().items() if not address.startswith("127.")}
     return next((name for name, address in outward.items() if address == host), next(iter(outward), None))
 

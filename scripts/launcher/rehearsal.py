@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dsa_indexer import __version__
-from dsa_indexer.config import BUDGET_VARIABLE
+from dsa_indexer.budget import BUDGET_VARIABLE
 from dsa_indexer.integrations.vllm import CPU_SWITCH, PLUGIN_NAME, SWITCH
 from dsa_indexer.scripts import tiny_model
 from dsa_indexer.scripts.launcher.arguments import rehearsal_command
@@ -39,7 +39,7 @@ def prepare_rehearsal(settings: Settings, environ: Mapping[str, str], console: C
     if (copies := settings.pipeline_parallel * settings.data_parallel) > 1:
         raise ValueError(f"with -R the pipeline- and data-parallel sizes must be 1, got {copies}")
     tiny = settings.model if settings.model in tiny_model.FAMILIES and not Path(settings.model).exists() else None
-    if not tiny and not read_model(settings, console).has_indexer:
+    if not tiny and not read_model(settings, environ, console).has_indexer:
         raise ValueError(
             f"-R needs a model with an indexer, or {' or '.join(tiny_model.FAMILIES)}; got {settings.model}"
         )

@@ -7,12 +7,12 @@ from typing import Any
 
 from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.flags import SERVER_FLAGS, parse_flags, usage
-from dsa_indexer.scripts.launcher.launch import exit_status
 from dsa_indexer.scripts.launcher.network import check_port_is_free
 from dsa_indexer.scripts.launcher.rehearsal import prepare_rehearsal, with_default_model
 from dsa_indexer.scripts.launcher.server import CACHE_PART, prepare_server
 from dsa_indexer.scripts.launcher.settings import read_settings
 from dsa_indexer.scripts.launcher.variables import starting_environment
+from dsa_indexer.scripts.support.failures import exit_status
 from dsa_indexer.warmup.cache_dir import WarmupCache
 
 PROGRAM = "start_gaudi_vllm_server.sh"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from dsa_indexer.config import BUDGET_VARIABLE
+from dsa_indexer.budget import BUDGET_VARIABLE
 from dsa_indexer.integrations.vllm import SWITCH
 from dsa_indexer.scripts.launcher import cards
 from dsa_indexer.scripts.launcher.arguments import server_command
@@ -65,10 +65,10 @@ class Server(NamedTuple):
 
 def prepare_server(settings: Settings, environ: Mapping[str, str], console: Console) -> Server:
     """Writes the bucket file, after everything has been checked."""
-    model = read_model(settings, console)
+    model = read_model(settings, environ, console)
     vllm = find_vllm(environ, console)
     variables = Variables(environ, console)
-    add_device_variables(variables, settings)
+    add_device_variables(variables, settings, vllm.is_fork)
     add_server_variables(variables, settings, model, console)
     if model.has_indexer and vllm.is_fork:
         console.notice("the plugin does not support Intel's fork, which will serve this model without the indexer")

@@ -10,16 +10,20 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dsa_indexer import checks
-from dsa_indexer.config import INTEGER_LIMITS, MAX_BUDGET_MB, MAX_STEP_TOKENS
+from dsa_indexer.budget import MAX_BUDGET_MB
+from dsa_indexer.config import INTEGER_LIMITS, MAX_STEP_TOKENS
 from dsa_indexer.intmath import round_up
 from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.extra_args import ExtraArgs
+from dsa_indexer.scripts.launcher.model_files import ModelFiles
 from dsa_indexer.scripts.support.sizes import size
 from dsa_indexer.warmup.server_buckets.design import MAX_BUCKETS, MAX_PADDING
 from dsa_indexer.warmup.server_buckets.limits import INTEGER_LIMITS as SERVER_LIMITS
 
 DTYPES = ("bfloat16", "float16", "fp8", "awq", "gptq")
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 30001
+CARDS_PER_MACHINE = 8
+DEFAULT_LENGTH, AUTO = 16384, -1
 SHORT_CHUNK, LONG_CHUNK = 2048, 8192
 MAX_SEQS = INTEGER_LIMITS["max_num_seqs"][1]
 CHUNKING, TOKEN_BUDGET = "--enable-chunked-prefill", "--max-num-batched-tokens"
@@ -32,6 +36,7 @@ T = TypeVar("T")
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: str
+    model_files: ModelFiles
     host: str
     """Where the cards find each other."""
     listen_host: str
@@ -46,6 +51,8 @@ class Settings:
     block_size: int
     num_blocks: int | None
     max_model_len: int
+    fits_length: bool
+    """Whether vLLM shortens `max_model_len` to what its memory holds."""
     chunked: bool
     step_tokens: int
     max_num_seqs: int
@@ -113,7 +120,8 @@ def read_settings(flags: Mapping[str, list[str]], environ: Mapping[str, str], co
         console.warn("the launcher does not read --config in -e: its own arguments override that file's")
     host, port = _address(sources)
     block_size = sources.extra_count("--block-size", INTEGER_LIMITS["block_size"][1]) or 128
-    length = round_up(sources.count("x", MAX_STEP_TOKENS, "--max-model-len") or 16384, block_size)
+    files = ModelFiles(os.path.expanduser(model), sources.extra, offline=console.dry_run)
+    length, fits_length = _model_length(sources, files.length(), block_size)
     seqs = sources.count("b", MAX_SEQS, "--max-num-seqs") or 128
     chunked, step_tokens = _chunking(sources, length, seqs, block_size, console)
     prefills = sources.count("p", seqs, "--max-num-prefill-seqs") or 1
@@ -123,6 +131,7 @@ def read_settings(flags: Mapping[str, list[str]], environ: Mapping[str, str], co
     memory_share = _memory_share("-u", sources.flags["u"]) if "u" in sources.flags else None
     settings = Settings(
         model=os.path.expanduser(model),
+        model_files=files,
         host=host,
         listen_host=host,
         port=port,
@@ -136,6 +145,7 @@ def read_settings(flags: Mapping[str, list[str]], environ: Mapping[str, str], co
         block_size=block_size,
         num_blocks=sources.extra_count("--num-gpu-blocks-override"),
         max_model_len=length,
+        fits_length=fits_length,
         chunked=chunked,
         step_tokens=step_tokens,
         max_num_seqs=seqs,
@@ -158,6 +168,19 @@ def read_settings(flags: Mapping[str, list[str]], environ: Mapping[str, str], co
             f"got {len(settings.modules)}"
         )
     return settings
+
+
+def _model_length(sources: _Sources, own: int | None, block_size: int) -> tuple[int, bool]:
+    """In whole blocks, and whether it is `auto`. Rounding never takes it beyond the model's `own`."""
+    flag = _length("-x", sources.flags["x"]) if "x" in sources.flags else None
+    asked = sources.agree("x", flag, "--max-model-len", _length)
+    if asked == AUTO and own is None:
+        raise ValueError("a length of auto needs the model's own, and no config gives it: pass a number of tokens")
+    wanted = own if asked == AUTO and own else asked or min(DEFAULT_LENGTH, own or DEFAULT_LENGTH)
+    length = round_up(wanted, block_size)
+    if own and wanted <= own < length and length > block_size:
+        length -= block_size
+    return length, asked == AUTO
 
 
 def _chunking(sources: _Sources, length: int, seqs: int, block_size: int, console: Console) -> tuple[bool, int]:
@@ -241,6 +264,10 @@ def _speculation(extra: ExtraArgs, key: str) -> Any:
     return dotted[-1] if dotted else config.get(key) if isinstance(config, dict) else None
 
 
+def _length(name: str, text: str) -> int:
+    return AUTO if text.strip().lower() in ("auto", str(AUTO)) else _count(name, text, MAX_STEP_TOKENS)
+
+
 def _count(name: str, text: str, high: int) -> int:
     try:
         count = size(text)
@@ -256,7 +283,7 @@ def _scratch_mb(text: str | None) -> int | None:
 
 
 def _share(name: str, text: str, high: float) -> float:
-    if not re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", text) or float(text) > high:
+    if not re.fullmatch(r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?", text) or float(text) > high:
         raise ValueError(f"{name} must be a number from 0 to {high}, got {text!r}")
     return float(text)
 

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from types import FrameType
 
+from dsa_indexer.checks import Unavailable
 from dsa_indexer.scripts.launcher.launch import Launch
 
 POLL_SECONDS, REPLY_SECONDS, SHUTDOWN_SECONDS = 0.2, 5, 120
@@ -39,7 +40,7 @@ def run_until_ready(launch: Launch, host: str, port: int, tls: bool) -> None:
         try:
             while not _is_healthy(host, port, tls):
                 if server.poll() is not None:
-                    raise RuntimeError(
+                    raise Unavailable(
                         f"the server exited with status {server.returncode} before it was warm. "
                         "What it compiled is kept: run again to resume"
                     )

@@ -1,19 +1,18 @@
 """The server's environment. A variable that the user set is never changed."""
 
-import ipaddress
 import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from dsa_indexer.config import BUDGET_VARIABLE
+from dsa_indexer.budget import BUDGET_VARIABLE
 from dsa_indexer.integrations.vllm import PLUGIN_NAME, SWITCH, is_on
 from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.model import Model
-from dsa_indexer.scripts.launcher.network import interface_for
-from dsa_indexer.scripts.launcher.settings import Settings
+from dsa_indexer.scripts.launcher.network import EVERY_ADDRESS, interface_for, is_loopback
+from dsa_indexer.scripts.launcher.settings import CARDS_PER_MACHINE, DEFAULT_HOST, Settings
 from dsa_indexer.warmup.cache_dir import cache_environment
-from dsa_indexer.warmup.server_buckets.ranges import switch
+from dsa_indexer.warmup.server_buckets.upstream.ranges import switch
 
 ALLOWED_PLUGINS = "VLLM_PLUGINS"
 RECIPE_CACHE = "PT_HPU_RECIPE_CACHE_CONFIG"
@@ -21,9 +20,7 @@ SERVER_DEFAULTS = {
     "VLLM_GRAPH_RESERVED_MEM": "0.1",
     "VLLM_ZERO_PADDING": "true",
     "TOKENIZERS_PARALLELISM": "true",
-    "VLLM_SERVER_DEV_MODE": "1",
     "PT_HPU_SDPA_QKV_SLICE_MODE_FWD": "0",
-    "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
 }
 FP32_SOFTMAX_MODELS = ("deepseek-r1-distill-qwen-7b", "qwen2-7b-instruct", "qwen2.5-7b-instruct")
 
@@ -76,9 +73,9 @@ def add_plugin(variables: Variables) -> bool:
     return wanted
 
 
-def add_device_variables(variables: Variables, settings: Settings) -> None:
+def add_device_variables(variables: Variables, settings: Settings, on_fork: bool) -> None:
     """Those that the indexer's own warmup must share with the server."""
-    variables.default("PT_HPU_LAZY_MODE", "1")
+    variables.default("PT_HPU_LAZY_MODE", "1" if on_fork else "0")  # the mode that each is tested in
     if settings.scratch_mb:
         variables.for_flag("M", BUDGET_VARIABLE, str(settings.scratch_mb))
 
@@ -106,9 +103,9 @@ def add_server_variables(variables: Variables, settings: Settings, model: Model,
         _add_quantization(variables, settings, console)
     if settings.cache_dir:
         _add_cache(variables, settings.cache_dir)
-    _add_network(variables, settings.host)
-    if "VLLM_SERVER_DEV_MODE" in variables.added and not _is_loopback(settings.listen_host):
-        console.warn("vLLM's development endpoints will be open to the network; VLLM_SERVER_DEV_MODE=0 closes them")
+    _add_network(variables, settings, console)
+    if variables.is_on("VLLM_SERVER_DEV_MODE") and not is_loopback(settings.listen_host):
+        console.warn("VLLM_SERVER_DEV_MODE is set, so vLLM's development endpoints will be open to the network")
 
 
 def user_cache(environ: Mapping[str, str]) -> Path:
@@ -143,15 +140,13 @@ def _add_quantization(variables: Variables, settings: Settings, console: Console
         console.obstacle(f"fp8 needs a quantization config, and {path} does not exist; name one with -q")
 
 
-def _add_network(variables: Variables, host: str) -> None:
-    variables.default("VLLM_HOST_IP", host)
+def _add_network(variables: Variables, settings: Settings, console: Console) -> None:
+    """The ranks' own traffic has no authentication, so it leaves the loopback only for an address that was named."""
+    host, one_machine = settings.host, settings.cards <= CARDS_PER_MACHINE
+    variables.default("VLLM_HOST_IP", DEFAULT_HOST if host in EVERY_ADDRESS and one_machine else host)
+    host = variables.merged["VLLM_HOST_IP"]
+    if is_loopback(host) and not one_machine:
+        console.warn(f"other machines cannot reach {host}: give this machine's address in -a or VLLM_HOST_IP")
     if interface := interface_for(host):
         variables.default("GLOO_SOCKET_IFNAME", interface)
         variables.default("HCCL_SOCKET_IFNAME", interface)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

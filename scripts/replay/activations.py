@@ -10,7 +10,7 @@ import torch
 
 from dsa_indexer import Indexer
 from dsa_indexer.scripts.replay.scheduler import Chunk, Step
-from dsa_indexer.scripts.support.traces import HASH_BLOCK_TOKENS, Request
+from dsa_indexer.scripts.support.traces import Request
 
 KEY_POOL_ROWS = 1 << 12  # a key is the sum of a row from each of two pools, so there are 2**24 different ones
 QUERY_OFFSETS = 512
@@ -32,7 +32,7 @@ class Activations:
         self._key_pools = torch.randn((2, KEY_POOL_ROWS, config.head_dim), generator=generator).bfloat16()
 
         most_tokens = min(config.max_num_batched_tokens, sum(request.length for request in requests))
-        rows = indexer._backend.padded_tokens(most_tokens) + QUERY_OFFSETS
+        rows = indexer.runtime.traits.padding.tokens(most_tokens) + QUERY_OFFSETS
         # Gaudi would compile each new slice of a pool, so there the pools stay on the host.
         home = self._device if self._device.type == "cuda" else torch.device("cpu")
         self._q = torch.randn((rows, config.num_heads, config.head_dim), generator=generator).bfloat16().to(home)
@@ -64,7 +64,7 @@ class Activations:
         request = self._requests[index]
         owners = np.full(request.fed_tokens, 2 * index + 1, dtype=np.uint64)
         hash_ids = np.array([2 * hash_id % 2**64 for hash_id in request.hash_ids], dtype=np.uint64)
-        hashed = hash_ids.repeat(HASH_BLOCK_TOKENS)[: request.prompt_tokens]
+        hashed = hash_ids.repeat(request.hash_block_size)[: request.prompt_tokens]
         owners[: len(hashed)] = hashed
         mixed = _scramble(_scramble(owners) + np.arange(len(owners), dtype=np.uint64))
         return (mixed % np.uint64(KEY_POOL_ROWS**2)).astype(np.int64)

@@ -2,6 +2,7 @@
 rows against the reference. Without --trace it makes a workload that suits the device. A wrong row gives exit 1."""
 
 import argparse
+import dataclasses
 
 from dsa_indexer import IndexerConfig
 from dsa_indexer.config import INTEGER_LIMITS
@@ -10,7 +11,7 @@ from dsa_indexer.scripts.replay.engine import Replay
 from dsa_indexer.scripts.replay.report import Report
 from dsa_indexer.scripts.replay.workload import Limit, Portion, Sizing
 from dsa_indexer.scripts.support import options
-from dsa_indexer.scripts.support.traces import Request, read_trace
+from dsa_indexer.scripts.support.traces import Request, Trace
 
 MAX_CHUNK_SIZE = 1 << 16  # a step's queries then take up to 4 GiB
 MAX_SEED = 2**63 - 1
@@ -18,7 +19,7 @@ MAX_SEED = 2**63 - 1
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser)
-    parser.add_argument("--trace", metavar="FILE", help="requests as Mooncake JSON lines or Azure CSV")
+    options.add_trace_options(parser, "the requests to replay")
     parser.add_argument(
         "--requests", type=_count_or_all, metavar="N|all", help="replay the first N (default: sized to the device)"
     )
@@ -55,7 +56,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     sizing = workload.sizing_for(*options.device_and_backend(args))
     config = _config(args, sizing)
-    requests, portion = _requests(args, config, sizing)
+    trace = options.given_trace(args)
+    requests, portion = _requests(args, trace, config, sizing)
     indexer = options.make_indexer(args, config)
     pages = workload.cache_pages(config, sizing, requests)
     totals = Replay(indexer, requests, pages, args.seed).run()
@@ -73,16 +75,17 @@ def _config(args: argparse.Namespace, sizing: Sizing) -> IndexerConfig:
     )[0]
 
 
-def _requests(args: argparse.Namespace, config: IndexerConfig, sizing: Sizing) -> tuple[list[Request], Portion]:
+def _requests(
+    args: argparse.Namespace, trace: Trace | None, config: IndexerConfig, sizing: Sizing
+) -> tuple[list[Request], Portion]:
     output_cap = None if args.max_output_tokens == "all" else args.max_output_tokens or sizing.max_output_tokens
-    if args.trace is None:
+    if trace is None:
         generated = workload.generate(config, sizing, args.requests, args.seed)
         return workload.take_portion(config, generated, None, output_cap, None)
-    if not args.trace:
-        raise ValueError("--trace must name a file, got an empty string")
     count = None if args.requests == "all" else args.requests
     most_work = sizing.trace_work if args.requests is None else None
-    return workload.take_portion(config, read_trace(args.trace), count, output_cap, most_work)
+    requests, portion = workload.take_portion(config, trace.requests, count, output_cap, most_work)
+    return requests, dataclasses.replace(portion, no_prompt=trace.no_prompt)
 
 
 def _count_or_all(text: str) -> Limit:

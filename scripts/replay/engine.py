@@ -68,7 +68,7 @@ class Replay:
         """Raises `Mismatch` at the first sampled row that is wrong."""
         totals = self._totals
         # Where nothing compiles, warming would only spend minutes of a CPU on the widest shapes.
-        if self._indexer.device.type != "cpu" or self._indexer._backend.compiles:
+        if self._indexer.device.type != "cpu" or self._indexer.runtime.traits.compiles:
             _, totals.warmup_seconds = self._timed(lambda: warm_up(self._indexer, self._cache))
         all_tokens = sum(request.fed_tokens for request in self._requests)
         with tqdm(total=all_tokens, desc="Replaying", unit="token", unit_scale=True, leave=False, disable=None) as bar:
@@ -85,7 +85,7 @@ class Replay:
     def _serve(self, step: Step) -> None:
         indexer, totals = self._indexer, self._totals
         # Counted step by step, since on Gaudi the checks' own reads compile too.
-        compiled = self._backend.compilations()
+        compiled = self._indexer.runtime.traits.compilations()
         plan, plan_seconds = self._timed(lambda: self._plan(step))
         inputs = self._activations.for_step(step, plan.padded_tokens)
 
@@ -95,8 +95,8 @@ class Replay:
 
         indices, layer_seconds = self._timed(layer)
         slots = indexer.to_slots(plan, indices)
-        self._backend.synchronize()
-        totals.compilations_after_warmup += self._backend.compilations() - compiled
+        self._indexer.runtime.platform.synchronize()
+        totals.compilations_after_warmup += self._indexer.runtime.traits.compilations() - compiled
         totals.plan_seconds += plan_seconds
         totals.store_select_seconds += layer_seconds
         self._checker.check(totals.steps, step, inputs, indices, slots)
@@ -106,10 +106,10 @@ class Replay:
         return self._indexer.plan(step.query_lens, step.seq_lens, torch.from_numpy(step.block_table))
 
     def _timed(self, action: Callable[[], Result]) -> tuple[Result, float]:
-        self._backend.synchronize()
+        self._indexer.runtime.platform.synchronize()
         start = time.perf_counter()
         result = action()
-        self._backend.synchronize()
+        self._indexer.runtime.platform.synchronize()
         return result, time.perf_counter() - start
 
     def _count(self, step: Step, plan: Plan) -> None:
@@ -129,7 +129,7 @@ class Replay:
         totals.longest_context = max(totals.longest_context, *step.seq_lens)
         totals.padded_tokens += plan.padded_tokens
         totals.causal_pairs += pairs
-        totals.scored_pairs += self._backend.scored_pairs(plan)
+        totals.scored_pairs += self._indexer.runtime.scored_pairs(plan)
         # Prefill and decode use scratch differently, so the heaviest of each is kept for measuring.
         for kind, load in (("all", (pairs, plan.padded_tokens)), ("decode", (decode_pairs, -pairs))):
             if kind not in self._heaviest or load > self._heaviest[kind][0]:
@@ -141,5 +141,5 @@ class Replay:
         _, q, weights = self._activations.for_step(step, plan.padded_tokens)
         groups = (indexer.config.head_groups,) if indexer.config.head_groups else ()
         out = torch.zeros((plan.padded_tokens, *groups, indexer.config.topk), dtype=torch.int32).to(indexer.device)
-        self._backend.synchronize()
+        self._indexer.runtime.platform.synchronize()
         return peak_scratch(indexer, lambda: indexer.select(plan, q, weights, self._cache, out))

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 
 from dsa_indexer import Indexer
-from dsa_indexer.config import budget_bytes
 from dsa_indexer.scripts.replay.engine import Totals
 from dsa_indexer.scripts.replay.workload import Portion
 
@@ -39,7 +38,7 @@ class Report:
             "tokens": totals.tokens,
             "tokens_per_second": totals.tokens_per_second,
             **dataclasses.asdict(totals),
-            "scratch_budget_bytes": budget_bytes(indexer.config),
+            "scratch_budget_bytes": indexer.runtime.budget.bytes,
         }
         return json.dumps(fields, indent=2)
 
@@ -81,6 +80,8 @@ class Report:
         lines = [f"{portion.replayed:,} {source}"]
         if portion.not_reached:
             lines.append(f"left out: the last {portion.not_reached:,}; --requests N or --requests all takes more")
+        if portion.no_prompt:
+            lines.append(f"skipped: {portion.no_prompt:,} with no prompt")
         if portion.too_long:
             lines.append(
                 f"skipped: {portion.too_long:,} longer than the model length of {self.indexer.config.max_model_len:,}; "
@@ -114,7 +115,7 @@ class Report:
         ]
 
     def _scratch(self) -> list[str]:
-        peak, budget = self.totals.peak_scratch_bytes, budget_bytes(self.indexer.config)
+        peak, budget = self.totals.peak_scratch_bytes, self.indexer.runtime.budget.bytes
         verdict = "within" if peak <= budget else "OVER"
         return [
             f"{peak / MIB:,.1f} MiB at the peak of the heaviest steps, {verdict} the budget of {budget / MIB:g} MiB"

@@ -10,7 +10,7 @@ import numpy as np
 from dsa_indexer.config import IndexerConfig, decode_tokens
 from dsa_indexer.intmath import ceil_div
 from dsa_indexer.scripts.replay.pages import PagePool
-from dsa_indexer.scripts.support.traces import HASH_BLOCK_TOKENS, Request
+from dsa_indexer.scripts.support.traces import Request
 
 DRAFT_ACCEPTANCE = 0.7
 
@@ -140,9 +140,9 @@ class Scheduler:
         for hash_id in request.hash_ids:  # chained, since an id may recur after another prefix
             prefix = self._prefixes.setdefault((prefix, hash_id), len(self._prefixes))
             prefixes.append(prefix)
-        hashed = min(request.prompt_tokens, len(prefixes) * HASH_BLOCK_TOKENS)
+        hashed = min(request.prompt_tokens, len(prefixes) * request.hash_block_size)
         last_tokens = range(self._config.block_size - 1, hashed, self._config.block_size)
-        return [(prefixes[token // HASH_BLOCK_TOKENS], page) for page, token in enumerate(last_tokens)]
+        return [(prefixes[token // request.hash_block_size], page) for page, token in enumerate(last_tokens)]
 
     def _block_table(self, batch: list[tuple[_Running, Chunk]]) -> np.ndarray:
         widths = [ceil_div(chunk.stop, self._config.block_size) for _, chunk in batch]

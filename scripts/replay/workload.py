@@ -65,6 +65,7 @@ class Portion:
     outputs_cut: int = 0
     output_tokens_cut: int = 0
     prompt_tokens_cut: int = 0
+    no_prompt: int = 0  # in the trace, but not on offer
 
 
 def generate(config: IndexerConfig, sizing: Sizing, count: Limit, seed: int) -> list[Request]:
@@ -167,4 +168,6 @@ def _shortened(config: IndexerConfig, request: Request, most: Work) -> Request:
     prompt = request.prompt_tokens
     while _exceeds(_with_request(config, Work(0, 0, 0), Request(prompt, 0)), most):
         prompt -= ceil_div(prompt, 16)
-    return Request(prompt, request.output_tokens, request.hash_ids[: ceil_div(prompt, HASH_BLOCK_TOKENS)])
+    return request._replace(
+        prompt_tokens=prompt, hash_ids=request.hash_ids[: ceil_div(prompt, request.hash_block_size)]
+    )

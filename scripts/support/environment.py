@@ -14,7 +14,7 @@ def describe_environment(indexer: Indexer) -> dict[str, str]:
         **software_versions(),
         "system": f"{platform.system()} {platform.machine()}, {os.cpu_count()} CPUs",
         **{name: os.environ[name] for name in VARIABLES if name in os.environ},
-        "device": indexer._backend.chip(),
+        "device": indexer.runtime.platform.chip(),
         "backend": indexer.backend,
         "reason": indexer.reason,
     }

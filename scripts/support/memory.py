@@ -15,7 +15,7 @@ def peak_scratch(indexer: Indexer, action: Callable[[], object]) -> int:
 
     Give `select` an `out`, or its result counts too.
     """
-    held = indexer._backend.scratch.held
+    held = indexer.runtime.budget.scratch.held
     if indexer.device.type == "hpu":
         return held + gaudi.peak_memory_during(action)
     if indexer.device.type == "cuda":

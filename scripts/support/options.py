@@ -2,15 +2,19 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from dsa_indexer import Indexer, IndexerConfig
-from dsa_indexer.config import BUDGET_VARIABLE, DEFAULT_BUDGET_MB, INTEGER_LIMITS
+from dsa_indexer.budget import BUDGET_VARIABLE, DEFAULT_BUDGET_MB
+from dsa_indexer.config import INTEGER_LIMITS
 from dsa_indexer.dispatch import BACKENDS, DEFAULT_BACKENDS, choose_device
 from dsa_indexer.families.model_config import PRESETS, model_fields
+from dsa_indexer.key_format import CACHE_DTYPES
 from dsa_indexer.scripts.support.sizes import size
+from dsa_indexer.scripts.support.traces import Trace, TraceLayout, read_trace
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -32,15 +36,43 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="draft tokens in each decode (default: 0)",
     )
-    parser.add_argument("--cache-dtype", choices=("fp8", "bf16"), default="fp8", help="default: fp8")
+    parser.add_argument("--cache-dtype", choices=CACHE_DTYPES, help="default: the model's, else fp8")
 
 
 def make_configs(args: argparse.Namespace, **limits: Any) -> list[IndexerConfig]:
     """One for each of the model's compression ratios, from the least."""
-    limits.update(num_speculative_tokens=args.speculative_tokens, cache_dtype=args.cache_dtype)
-    if args.max_scratch_mb is not None:
-        limits["max_scratch_mb"] = args.max_scratch_mb
+    limits["num_speculative_tokens"] = args.speculative_tokens
+    limits |= {name: value for name in ("max_scratch_mb", "cache_dtype") if (value := getattr(args, name)) is not None}
     return [IndexerConfig(**{**fields, **limits}) for fields in model_fields(args.model)]
+
+
+def add_trace_options(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--trace", metavar="FILE", help=f"{purpose}: their lengths in tokens, as JSON or CSV")
+    for part in ("prompt", "output"):
+        text = f"the trace's column or field with the {part}'s length (default: any of the usual names)"
+        parser.add_argument(f"--{part}-column", metavar="NAME", help=text)
+    parser.add_argument(
+        "--hash-block-size", type=size, metavar="N", help="tokens for each of hash_ids (default: told from the trace)"
+    )
+
+
+def given_trace(args: argparse.Namespace) -> Trace | None:
+    """Reads `--trace`, and says on stderr what was skipped."""
+    layout = TraceLayout(args.prompt_column, args.output_column, args.hash_block_size)
+    if args.trace is None:
+        if layout != TraceLayout():
+            raise ValueError("--prompt-column, --output-column and --hash-block-size need --trace")
+        return None
+    if not args.trace:
+        raise ValueError("--trace must name a file, got an empty string")
+    trace = read_trace(args.trace, layout)
+    for note in trace.notes():
+        print(f"{args.trace}: {note}", file=sys.stderr)
+    return trace
+
+
+def add_force_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="write over a file of another kind")
 
 
 def add_device_options(parser: argparse.ArgumentParser) -> None:
@@ -61,8 +93,8 @@ def device_and_backend(args: argparse.Namespace) -> tuple[str, str]:
     return kind, DEFAULT_BACKENDS[kind] if args.backend == "auto" else args.backend
 
 
-def make_indexer(args: argparse.Namespace, config: IndexerConfig) -> Indexer:
-    return Indexer(config, args.device, args.backend, compile=args.compile, emulate_fp8=args.emulate_fp8)
+def make_indexer(args: argparse.Namespace, config: IndexerConfig, **sharding: Any) -> Indexer:
+    return Indexer(config, args.device, args.backend, compile=args.compile, emulate_fp8=args.emulate_fp8, **sharding)
 
 
 def check_paths(paths: dict[str, str | None]) -> None:

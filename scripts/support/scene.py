@@ -52,9 +52,8 @@ class Scene:
 
     def _expected_keys(self, request: int, k: torch.Tensor) -> Keys:
         expected = verify.quantized_keys(self.indexer, k)
-        if self.config.scale_format != "fp32" or not len(k):
+        if self.config.key_format.rounds_alike_everywhere or not len(k):
             return expected
-        # Dividing by any other scale is inexact, and devices may round a value halfway between two codes either way.
         stored = verify.stored_keys(self.cache, self.table[request], len(k))
         scaled = k.float() / expected.scales[:, None]
         slack = (stored.values.float() - scaled).abs() - (expected.values.float() - scaled).abs()

@@ -18,8 +18,8 @@ def size(text: str) -> int:
     # A point needs a decimal suffix: "1.024" may be a thousands group, and vLLM refuses "1.5K".
     if match and ("." not in match[1] or match[2].islower()):
         value = Fraction(match[1]) * MULTIPLIERS[match[2]]
-        if value.denominator == 1 and value > 0:
-            return int(value)
+        if value >= 1:
+            return int(value)  # as in vLLM, a fraction of a token is dropped
     raise argparse.ArgumentTypeError(
         f"must be a whole number above 0, such as 8192, 128k (128000) or 128K (131072), got {text!r}"
     )

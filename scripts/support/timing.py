@@ -31,10 +31,10 @@ def median_seconds(indexer: Indexer, call: Callable[[], object]) -> float:
 
 def _wall_timer(indexer: Indexer, call: Callable[[], object]) -> Callable[[], float]:
     def once() -> float:
-        indexer._backend.synchronize()
+        indexer.runtime.platform.synchronize()
         start = time.perf_counter()
         call()
-        indexer._backend.synchronize()
+        indexer.runtime.platform.synchronize()
         return time.perf_counter() - start
 
     return once

@@ -41,7 +41,7 @@ def visible_keys(config: IndexerConfig, seen_tokens: int) -> int:
 
 def quantized_keys(indexer: Indexer, k: torch.Tensor) -> Keys:
     """What the cache should hold for the rows of `k`."""
-    if indexer.config.cache_dtype == "fp8" and indexer.config.scale_format == "none":
+    if indexer.config.key_format.is_unscaled_fp8:
         return Keys(k.cpu().float().clamp(-indexer.fp8_max, indexer.fp8_max).to(FP8), torch.ones(k.shape[:-1]))
     return Keys(*reference.quantize(indexer.config, k.cpu(), indexer.fp8_max))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from dsa_indexer import Indexer, IndexerConfig, checks
 from dsa_indexer.scripts.support import options
+from dsa_indexer.scripts.support.lone_rank import LoneRank
 from dsa_indexer.scripts.support.sizes import size
 from dsa_indexer.warmup import warm_up
 from dsa_indexer.warmup.cache_dir import INDUCTOR_VARIABLE, DamagedManifest, WarmupCache, cache_environment
@@ -17,6 +18,7 @@ from dsa_indexer.warmup.facts import indexer_facts
 from dsa_indexer.warmup.totals import totals_to_warm
 
 PART = "indexer"
+MAX_RANKS = 1024
 CONFIG_FLAGS = {
     "--max-model-len": "max_model_len",
     "--chunk-size": "max_num_batched_tokens",
@@ -37,6 +39,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--buckets", metavar="FILE|installed", help="also warm a bucket file's totals, or the installed vllm-gaudi's"
     )
+    parser.add_argument(
+        "--tensor-parallel-size",
+        type=options.integer(1, MAX_RANKS),
+        default=1,
+        metavar="N",
+        help="warm the shapes of one of N ranks that divide a step's rows, as a server's do (default: 1)",
+    )
     options.add_device_options(parser)
 
 
@@ -53,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
         )
     num_blocks = checks.integer("--num-blocks", args.num_blocks, 1)
     totals = totals_to_warm(indexer.config, args.buckets)
-    facts = [indexer_facts(each, num_blocks, totals) for each in indexers]
+    facts = [indexer_facts(each, num_blocks, totals, folder.directory) for each in indexers]
     if args.verify:
         return _verify(folder, facts, args.json)
 
@@ -65,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
             warm_up(each, cache, totals)
             seconds += time.perf_counter() - start
             new_files += len(folder.compiled_files() - files)
-    graphs = sum(each._backend.warmup_graphs(totals) for each in indexers)
+    graphs = sum(each.runtime.warmup(totals).graphs for each in indexers)
     if args.json:
         report = {"graphs": graphs, "seconds": round(seconds, 2), "new_files": new_files, "environment": environment}
         print(json.dumps({"reason": indexer.reason, **report}, indent=2))
@@ -79,8 +88,10 @@ def run(args: argparse.Namespace) -> int:
 def _indexer(args: argparse.Namespace, config: IndexerConfig) -> Indexer:
     if options.device_and_backend(args)[1] == "hpu" and args.compile is None:
         args.compile = True  # off Gaudi the default is eager, which has nothing to cache
-    indexer = options.make_indexer(args, config)
-    if not indexer._backend.compiles:
+    ranks = args.tensor_parallel_size
+    sharding = {"group": LoneRank(0, ranks), "shard": "rows"} if ranks > 1 else {}
+    indexer = options.make_indexer(args, config, **sharding)
+    if not indexer.runtime.traits.compiles:
         raise ValueError(f"there is nothing to cache, since nothing is compiled: {indexer.reason}")
     return indexer
 

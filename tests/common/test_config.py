@@ -3,7 +3,8 @@ import json
 import pytest
 
 from dsa_indexer import IndexerConfig
-from dsa_indexer.families.model_config import PRESETS, names_an_indexer
+from dsa_indexer.families.model_config import PRESETS
+from dsa_indexer.families.screening import names_an_indexer
 
 V32 = {"model_type": "deepseek_v32", "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
 
@@ -18,7 +19,7 @@ def geometry(config):
         ("deepseek-v3.2", (64, 128, 2048, 1)),
         ("deepseek-v4", (64, 128, 512, 4)),
         ("GLM-5", (32, 128, 2048, 1)),
-        ("glm-5.3-flash", (32, 128, 128, 16)),
+        ("glm-5.3-flash", (32, 128, 512, 4)),
         ("step5", (16, 256, 512, 8)),
     ],
 )
@@ -68,8 +69,11 @@ def test_a_hub_id(tmp_path, monkeypatch):
         ({**V32, "candidate_source_layer_id": 0}, r"uses candidate blocks \(candidate_source_layer_id\)"),
         ({**V32, "indexer_kv_dtype": "mxfp4"}, "uses an MXFP4 cache"),
         ({"model_type": "step5", "sparse_config": {"enabled": False}}, "its sparse_config is not enabled"),
-        ({"model_type": "minicpm", "sparse_config": {"topk": 64}}, "its sparse_config is not Step5's"),
-        ({"sparse_config": {"proxy_dim": 256, "sparse_indexer_num_k_heads": 2}}, "num_k_heads .* must be 1, got 2"),
+        ({"model_type": "minicpm", "sparse_config": {"topk": 64}}, "another kind of sparse attention"),
+        (
+            {"sparse_config": {"proxy_dim": 256, "sparse_indexer_num_k_heads": 2}},
+            "num_k_heads .* must be one of 1, got 2",
+        ),
         ("deepseek-v4.1", r"mixes compression ratios \[1, 2\]"),
         ({**V32, "compress_ratios": [2, 0, 1]}, r"mixes compression ratios \[1, 2\]: pass compress_ratio"),
         ({**V32, "compress_ratios": "2"}, "must be a list of integers"),

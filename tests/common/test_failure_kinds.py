@@ -6,9 +6,8 @@ import random
 import pytest
 import torch
 
-from dsa_indexer import Indexer, IndexerConfig, reference
+from dsa_indexer import Indexer, IndexerConfig, SparseAttention, reference
 from dsa_indexer.hpu import gaudi
-from dsa_indexer.hpu.attention import SparseAttention
 from dsa_indexer.scripts.support.memory import peak_scratch
 from dsa_indexer.scripts.support.scene import Scene
 from dsa_indexer.warmup import run, warm_up
@@ -61,8 +60,7 @@ def test_other_gpus_are_dispatched_to_kernels_that_they_have(capability, path, m
 @pytest.mark.parametrize("tokens", [8, 1], ids=["prefill", "decode"])
 def test_attention_over_2_of_8_keys_reads_no_other(tokens):
     indexer = Indexer(steps.small_config(topk=2), "cpu")
-    sizes = {"num_heads": 2, "latent_dim": 8, "rope_dim": 0, "topk": 2, "max_num_batched_tokens": 8}
-    attention, scene = SparseAttention(**sizes, scale=0.3, device="cpu"), Scene(indexer, [8]).fill()
+    attention, scene = SparseAttention(indexer, 2, 8, 0, 0.3), Scene(indexer, [8]).fill()
     plan = scene.plan("host", [tokens])
     indices = indexer.select(plan, *scene.queries(tokens), scene.cache)
     slots, q = indexer.to_slots(plan, indices), scene.random(tokens, 2, 8, dtype=torch.float32)
@@ -79,7 +77,8 @@ def test_a_long_warmup_is_announced_first_capped_and_free_of_duplicates(monkeypa
     warmed, printed = [], []
 
     def record(indexer, cache, step):
-        warmed.append((step.tokens, step.every_dtype, step.schedule.launches.scored))
+        plan = step.prepare(indexer.plan([], [], steps.ints([[0]])))
+        warmed.append((step.tokens, step.every_dtype, plan.schedule.launches.scored))
         printed.append(capsys.readouterr().err)
 
     monkeypatch.setattr(run, "_run", record)

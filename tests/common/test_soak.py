@@ -8,7 +8,6 @@ import itertools
 import os
 import random
 import sys
-import time
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +33,7 @@ SMALL = {
     "max_num_batched_tokens": 96,
     "max_num_seqs": 4,
 }
+MOST_CACHED_BLOCKS = 4000
 
 
 class Usage(NamedTuple):
@@ -77,7 +77,7 @@ class Soak:
         warm_up(indexer, self.cache, progress=False)
         if indexer.device.type == "cuda":  # freed at once: the judge's own temporaries are cut from it
             torch.empty(1 << 30, dtype=torch.uint8, device=indexer.device)
-        compiled, steps, start = indexer._backend.compilations(), self.scheduler.steps(), time.perf_counter()
+        compiled, steps = indexer.runtime.traits.compilations(), self.scheduler.steps()
         usages = []
         for part in (range(self.steps // 4), range(self.steps // 4, self.steps)):
             for number in part:
@@ -85,17 +85,17 @@ class Soak:
             wrong = self.wrong_rows.nonzero().flatten().tolist()
             assert not wrong, f"{len(wrong)} steps have wrong rows, from step {wrong[0]}"
             usages.append(self._usage())
-        compiled = indexer._backend.compilations() - compiled
+        compiled = indexer.runtime.traits.compilations() - compiled
         growth = Usage(*np.subtract(usages[1], usages[0]).tolist())
         self.counts["evictions"] = self.scheduler.evictions
-        seconds = time.perf_counter() - start
-        print(f"\n{indexer.reason}\n{self.steps} steps in {seconds:.1f} s, over {self.pages} pages: {self.counts}")
+        print(f"\n{indexer.reason}\n{self.steps} steps over {self.pages} pages: {self.counts}")
         print(f"no wrong row, {compiled} compilations; growth over the last three quarters: {growth._asdict()}")
-        assert compiled == 0, "something was compiled after warmup"
-        assert growth.tensor_bytes <= 64 * self.steps, "tensors are leaking"
+        if indexer.runtime.traits.compiles:
+            assert compiled == 0, "something was compiled after warmup"
+        assert growth.tensor_bytes <= 0, "tensors are leaking"
         assert growth.reserved_bytes <= 64 << 20, "the allocator's pool is growing"
         # Bounded caches of launch settings are still filling.
-        assert growth.python_blocks <= 2000 + 8 * self.steps, "Python objects are leaking"
+        assert growth.python_blocks <= MOST_CACHED_BLOCKS, "Python objects are leaking"
 
     def _requests(self):
         rng, longest = random.Random(0), self.config.max_model_len
@@ -225,3 +225,9 @@ def test_the_soak_notices(fault, monkeypatch):
     monkeypatch.setattr(Indexer, "store", faulty)
     with pytest.raises(AssertionError, match=fault):
         Soak(Indexer(IndexerConfig(**SMALL), "cpu"), 12, device_plans=False).run()
+
+
+def test_the_soak_notices_a_compilation(monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "warm_up", lambda *args, **kwargs: None)
+    with gaudi_stand_in(), pytest.raises(AssertionError, match="compiled after warmup"):
+        Soak(Indexer(IndexerConfig(**SMALL), "cpu"), 4, device_plans=False).run()

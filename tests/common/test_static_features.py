@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dsa_indexer import Indexer
-from dsa_indexer.scripts.rank_share import LoneRank
 from dsa_indexer.scripts.support import timing
+from dsa_indexer.scripts.support.lone_rank import LoneRank
 from dsa_indexer.warmup import warm_up
 from tests.support.gaudi.audit import gaudi_audit
 from tests.support.gaudi.stand_in import gaudi_stand_in
@@ -50,11 +50,14 @@ def test_after_warm_up_lazy_mode_meets_only_documented_operators_in_known_graphs
             with audit.watching(), card:
                 return method(*args, **kwargs)
 
-        for name in ("expand_pools", "format_regions", "list_pages", "_rehearse"):
+        for name in ("expand_pools", "format_regions", "list_pages"):
             method = functools.partial(watched, method=getattr(Indexer, name))
             monkeypatch.setattr(Indexer, name, functools.partialmethod(method))
         indexer = make(case, CPU, max_num_batched_tokens=4)
         cache = indexer.new_cache(16)
+        steps, graphs = indexer.runtime.warmup([])
+        steps = [step._replace(prepare=functools.partial(watched, method=step.prepare)) for step in steps]
+        indexer.runtime = indexer.runtime._replace(warmup=lambda totals: (steps, graphs))
         warm_up(indexer, cache, progress=False)
         audit.seal()
         compiled = card.compilations
@@ -140,7 +143,7 @@ def test_a_callers_compile_traces_a_whole_layer(case, device):
 def test_a_cuda_graph_replays_a_whole_layer_and_nothing_compiles_after_warm_up(case):
     server = Replayed(case, {"device": "cuda"})
     warm_up(server.indexer, server.cache, progress=False)
-    compiled = server.indexer._backend.compilations()
+    compiled = server.indexer.runtime.traits.compilations()
     server.plan = server.make_plan([0, 2, 4], [9, 9])
     results = server.layer()
     graph = timing.capture(server.indexer.device, lambda: results.__setitem__(slice(None), server.layer()))
@@ -148,4 +151,4 @@ def test_a_cuda_graph_replays_a_whole_layer_and_nothing_compiles_after_warm_up(c
     for lengths in STEPS:
         plan = server.indexer.plan(*lengths, server.table)
         layer(server.indexer, plan, server.cache, *server.inputs)
-    assert server.indexer._backend.compilations() == compiled
+    assert server.indexer.runtime.traits.compilations() == compiled

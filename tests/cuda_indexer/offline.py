@@ -81,7 +81,7 @@ def serve_after_warmup():
         for dtype in (torch.bfloat16, torch.float8_e4m3fn):
             run_step(indexer, cache, [rows, 1], [context + rows, 16], dtype, offset)
     run_step(indexer, cache, [2], [0])  # rows that see no key
-    return {"announced": indexer._backend.warmup_graphs([]), "warmed": warmed, "served": jit.compilations()}
+    return {"announced": indexer.runtime.warmup([]).graphs, "warmed": warmed, "served": jit.compilations()}
 
 
 if __name__ == "__main__":

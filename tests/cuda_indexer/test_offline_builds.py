@@ -10,8 +10,13 @@ from pathlib import Path
 import pytest
 import triton
 
+from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.cuda import target
-from dsa_indexer.cuda.hopper import compiler, source
+from dsa_indexer.cuda.hopper.quantization import launch as quantization
+from dsa_indexer.cuda.hopper.runtime import compiler
+from dsa_indexer.cuda.hopper.scoring import launch as scoring
+from dsa_indexer.cuda.hopper.selection import launch as selection
+from tests.support.paths import ROOT
 
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 KERNELS = {f"_{name}_kernel" for name in ("store", "query", "score", "maxima", "segment", "merge", "slot")}
@@ -19,8 +24,8 @@ KERNELS = {f"_{name}_kernel" for name in ("store", "query", "score", "maxima", "
 
 def build(*arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, str(Path(__file__).with_name("offline.py")), *map(str, arguments)]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    command = [sys.executable, "-m", "tests.cuda_indexer.offline", *map(str, arguments)]
+    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout.splitlines()[-1])
 
@@ -38,29 +43,37 @@ def test_warmup_reaches_every_specialisation():
     assert counts["served"] == counts["warmed"] == counts["announced"] >= len(KERNELS)
 
 
-@pytest.mark.parametrize("heads", source.HEAD_COUNTS)
+@pytest.mark.parametrize("heads", scoring.HEAD_COUNTS)
 def test_the_hopper_kernels_compile_once_and_overlap_their_products(heads, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     assert compiler.absence() is None
-    built = compiler.binary(heads)
+    builds = quantization.build(heads, scoring.HEAD_DIM), scoring.build(heads), selection.BUILD
+    built = list(map(compiler.binary, builds))
     monkeypatch.setattr("cuda.core.Program", None)
-    assert compiler.binary(heads) == built
-    (path,) = tmp_path.glob(f"*/{compiler.BINARY}")
+    assert list(map(compiler.binary, builds)) == built
 
-    def dump(*flags):
+    def dump(build, *flags):
+        (path,) = tmp_path.glob(f"*/*{build.operation}.cubin")
         tools = {"PATH": str(Path(triton.knobs.nvidia.nvdisasm.path).parent)}
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, *flags, path], env=tools, text=True)
 
-    registers = dict(re.findall(r"Function (\w+):\s+REG:(\d+)", dump("-res-usage")))
-    assert set(registers) == set(source.KERNELS)
+    registers = dict(re.findall(r"Function (\w+):\s+REG:(\d+)", "".join(dump(each, "-res-usage") for each in builds)))
+    assert set(registers) == {kernel.name for each in builds for kernel in each.kernels}
     assert registers["score_keys"] == "168"  # with fewer, the scorers would wait for theirs for ever
     # Or selection could not start beside the decoding kernel.
-    assert source.DECODING_THREADS * int(registers["score_decodes"]) + 256 * int(registers["select_best"]) <= 1 << 16
+    assert scoring.DECODE_THREADS * int(registers["score_decodes"]) + 256 * int(registers["select_best"]) <= 1 << 16
     # Where the compiler cannot prove overlap safe, it silently waits for every product.
-    waits = re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", dump("-sass", "-fun", "score_keys"))
+    waits = re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", dump(builds[1], "-sass", "-fun", "score_keys"))
     assert waits == ["0x1"] * 7 + ["0x0"]
 
 
 def test_an_older_gpu_is_refused_at_start_up():
     with pytest.raises(RuntimeError, match="needs sm_80 or later, got sm_75"):
         target.for_capability((7, 5), 40)
+
+
+@pytest.mark.parametrize("version", ["2.3.1", "3.5.1+git1234"])
+def test_an_older_triton_is_refused_at_start_up(version, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", version)
+    with pytest.raises(RuntimeError, match=f"needs Triton 3.6 or later, got {re.escape(version)}"):
+        Indexer(IndexerConfig(), "cpu", "cuda")

@@ -30,7 +30,7 @@ def test_reruns_give_the_same_bits(shape, heads):
     traffic, beside = torch.zeros(64 << 20, device="cuda"), torch.cuda.Stream()
     differing = torch.zeros(2, dtype=torch.int64, device="cuda")
     for run in range(RUNS):
-        indexer._backend._pipeline._scratch.take().fill_(HUGE)
+        indexer.runtime.budget.scratch.take().fill_(HUGE)
         if run % 2:
             with torch.cuda.stream(beside):
                 traffic.add_(1)

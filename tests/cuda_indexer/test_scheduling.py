@@ -1,9 +1,11 @@
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dsa_indexer import IndexerConfig
-from dsa_indexer.cuda.hopper.selection import HopperSelector
+from dsa_indexer.budget import Budget
+from dsa_indexer.cuda.hopper.selection.grids import HopperSelector
 from dsa_indexer.cuda.scheduling import Scheduler
 from dsa_indexer.cuda.triton.selection import Selector
 from dsa_indexer.planning.host import checked_step
@@ -26,7 +28,7 @@ def test_launches_fit_the_scratch_and_know_their_rows(selector, lengths, ratio, 
     config = IndexerConfig(
         topk=topk, compress_ratio=ratio, max_scratch_mb=budget, max_model_len=1 << 21, num_speculative_tokens=1
     )
-    scheduler = Scheduler(config, selector(topk))
+    scheduler = Scheduler(config, selector(topk), Budget.on(torch.device("cpu"), budget))
     launches = scheduler.for_lengths(checked_step(config, [rows for rows, _ in lengths], [*map(sum, lengths)]))
 
     visible = [(context + row + 1) // ratio for rows, context in lengths for row in range(rows)]

@@ -10,26 +10,31 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch._subclasses import FakeTensorMode
 
+from dsa_indexer import Indexer, IndexerConfig, SparseAttention
 from dsa_indexer.hpu import gaudi
-from dsa_indexer.hpu.attention import DTYPES, SparseAttention
 from tests.support.gaudi.audit import gaudi_audit
 from tests.support.gaudi.stand_in import MODES, gaudi_stand_in
 from tests.support.gaudi.work import Work
 
-SMALL = {"num_heads": 3, "latent_dim": 16, "rope_dim": 8, "topk": 12, "max_num_batched_tokens": 24, "scale": 0.3}
-DEEPSEEK = {"num_heads": 128, "latent_dim": 512, "rope_dim": 64, "topk": 2048, "max_num_batched_tokens": 8192}
+DTYPES = (torch.bfloat16, torch.float32)
+SHAPE = {"num_heads": 3, "latent_dim": 16, "rope_dim": 8, "scale": 0.3}
+DEEPSEEK = {"num_heads": 128, "latent_dim": 512, "rope_dim": 64, "topk": 2048}
 FOUR_ROWS_MB = 0.02
 
 
-def make(**overrides):
-    return SparseAttention(**{**SMALL, "device": "cpu", "max_scratch_mb": FOUR_ROWS_MB, **overrides})
+def make(topk=12, max_scratch_mb=FOUR_ROWS_MB, compile=None, **shape):
+    limits = {"max_model_len": 16, "block_size": 16, "max_num_batched_tokens": 24, "max_num_seqs": 1}
+    config = IndexerConfig(num_heads=1, head_dim=8, topk=topk, max_scratch_mb=max_scratch_mb, **limits)
+    attention = SparseAttention(Indexer(config, "cpu", compile=compile), **{**SHAPE, **shape})
+    attention.topk = topk
+    return attention
 
 
 def inputs(attention, tokens, dtype=torch.float32, seed=0, cached=5000):
     """Rows range from empty to full, with their gaps anywhere. Slot 0 is never selected."""
     generator = torch.Generator().manual_seed(seed)
-    width = attention.latent_dim + attention.rope_dim
-    q = torch.randn(tokens, attention.num_heads, width, generator=generator).to(dtype)
+    width = attention.shape.latent_dim + attention.shape.rope_dim
+    q = torch.randn(tokens, attention.shape.num_heads, width, generator=generator).to(dtype)
     cache = torch.randn(cached, width, generator=generator).to(dtype)
     slots = torch.randint(1, cached, (tokens, attention.topk), generator=generator, dtype=torch.int32)
     unused = torch.rand(slots.shape, generator=generator) < (torch.arange(tokens)[:, None] + seed) % 4 / 3
@@ -37,10 +42,12 @@ def inputs(attention, tokens, dtype=torch.float32, seed=0, cached=5000):
 
 
 def check(attention, q, cache, slots, result):
-    expected = torch.zeros(len(q), attention.num_heads, attention.latent_dim, dtype=torch.float64)
+    expected = torch.zeros(len(q), attention.shape.num_heads, attention.shape.latent_dim, dtype=torch.float64)
     for row, chosen in enumerate(slots):
         latents = cache[chosen[chosen >= 0]].double()
-        expected[row] = (q[row].double() @ latents.T * attention.scale).softmax(1) @ latents[:, : attention.latent_dim]
+        expected[row] = (q[row].double() @ latents.T * attention.shape.scale).softmax(1) @ latents[
+            :, : attention.shape.latent_dim
+        ]
     assert result.dtype == q.dtype
     torch.testing.assert_close(result.double(), expected, rtol=0, atol=1e-5 if q.dtype == torch.float32 else 0.04)
 
@@ -71,6 +78,21 @@ def test_only_selected_tokens_matter(value):
         assert torch.equal(attention(q, others, slots)[row], before[row])
     cache[slots[0, 0]] = value
     assert not torch.equal(attention(q, cache, slots)[0], before[0])
+
+
+def test_a_slot_beyond_the_cache_is_passed_over():
+    attention = make()
+    q, cache, slots = inputs(attention, 7)
+    check(attention, q, cache, slots, attention(q, cache, slots.masked_fill(slots < 0, len(cache))))
+
+
+def test_two_halves_of_a_selection_merge_by_their_log_sum_exp():
+    attention = make()
+    q, cache, slots = inputs(attention, 3, seed=4)
+    first_half = torch.arange(attention.topk) < 5
+    lse = torch.empty(2, *q.shape[:2])
+    halves = [attention(q, cache, slots.masked_fill(first_half == half, -1), lse_out=lse[half]) for half in (0, 1)]
+    check(attention, q, cache, slots, (lse.softmax(0)[..., None] * torch.stack(halves)).sum(0))
 
 
 def test_work_follows_topk_and_not_the_context():
@@ -119,7 +141,7 @@ def test_a_callers_graph_holds_one_node_for_any_number_of_tokens(mode):
             arguments = inputs(attention, tokens, seed=tokens)
             check(attention, *arguments, layer(*arguments))
     assert counters["stats"]["unique_graphs"] - warmed == counter.frame_count == 2  # static, then symbolic
-    assert counter.op_count == 2
+    assert [sum("run_opaque" in str(node.target) for node in graph.graph.nodes) for graph in counter.graphs] == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -128,8 +150,7 @@ def test_a_callers_graph_holds_one_node_for_any_number_of_tokens(mode):
         ({"num_heads": 0}, "num_heads must be"),
         ({"scale": float("nan")}, "scale must be above 0 and finite, got nan"),
         ({"scale": "1"}, "scale must be a number"),
-        ({"compile": 1}, "compile must be one of"),
-        ({"max_scratch_mb": 0.001}, "max_scratch_mb must be at least 0.01"),
+        ({"num_heads": 256}, "max_scratch_mb must be at least 0.1.* for attention"),
     ],
 )
 def test_bad_settings_are_refused(overrides, message):
@@ -143,8 +164,8 @@ def test_bad_tensors_are_refused():
     for arguments, message in (
         ((q.bfloat16(), cache, slots), "q must have dtype torch.float32"),
         ((q[:, :2], cache, slots), r"q must have shape \[tokens, 3, 24\]"),
-        ((q, cache[:, :8], slots), "cache must have shape"),
-        ((q, cache[:0], slots), "cache must have at least one slot"),
+        ((q, cache[:, :8], slots), "latents must have shape"),
+        ((q, cache[:0], slots), "latents must have at least one slot"),
         ((q, cache, slots[:3]), r"slots must have shape \[4, 12\]"),
         ((q, cache, slots.long()), "slots must have dtype"),
     ):

@@ -52,14 +52,6 @@ def test_the_audit_catches_a_new_shape_once_sealed():
             VALUES[:5].abs()
 
 
-def test_the_audit_scrambles_ties_and_nothing_else():
-    scores = torch.zeros(64).index_fill(0, torch.tensor([9]), 1)
-    with Audit().watching():
-        results = [scores.topk(4) for _ in range(3)]
-    assert all(values.tolist() == scores[indices].tolist() == [1, 0, 0, 0] for values, indices in results)
-    assert len({tuple(indices.tolist()) for _, indices in results}) == 3
-
-
 def test_the_audit_reaches_into_programs_and_leaves_the_test_alone(monkeypatch):
     config = steps.small_config()
     monkeypatch.setattr(selection, "pow2_ceil", lambda k: k)

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from dsa_indexer import Indexer, IndexerConfig
+from dsa_indexer.budget import Budget
 from dsa_indexer.checks import FLOATS, FP8
-from dsa_indexer.config import budget_bytes, max_blocks
-from dsa_indexer.hpu.indexer.buckets import usable_bytes
+from dsa_indexer.config import max_blocks
 from dsa_indexer.scripts.support.memory import peak_scratch
 from tests.support.gaudi import steps
 from tests.support.gaudi.stand_in import gaudi_stand_in
@@ -45,7 +45,9 @@ def share_of_budget(config, kind, query_lens, seq_lens, q_dtype, strided=False):
     out = torch.empty((plan.padded_tokens, config.topk), dtype=torch.int32)
     if strided:
         q, weights, out = map(steps.strided, (q, weights, out))
-    usable = usable_bytes(budget_bytes(config))  # the CPU's allocator rounds nothing up, so it gets no slack
+    usable = Budget.on(
+        torch.device("cpu"), config.max_scratch_mb
+    ).usable_bytes  # the CPU's allocator rounds nothing up, so it gets no slack
     return peak_scratch(indexer, lambda: indexer.select(plan, q, weights, cache, out)) / usable
 
 
@@ -71,8 +73,8 @@ def random_case(seed):
     requests = rng.choice((1, 2, 5, 17, 64))
     rows = 1 if kind == "blocks" else min(rng.choice((1, 3, 16, 70, 300)), 1024 // requests)
     key_bytes = 16 + config.head_dim + rows * (10 + config.num_heads)
-    keys = max(int(rng.choice((0.3, 1, 4)) * budget_bytes(config) / requests / key_bytes), config.topk + 1)
-    if keys * key_bytes * requests > 8 * budget_bytes(config):
+    keys = max(int(rng.choice((0.3, 1, 4)) * config.max_scratch_mb * 2**20 / requests / key_bytes), config.topk + 1)
+    if keys * key_bytes * requests > 8 * config.max_scratch_mb * 2**20:
         requests, rows = min(requests, 2), min(rows, 3)
     longest = min(max(keys * ratio, rows), config.max_model_len)
     seq_lens = [longest, *(rng.randint(max(rows, longest // rng.choice((1, 8))), longest) for _ in range(requests - 1))]

@@ -8,11 +8,11 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
-from dsa_indexer import Indexer
+from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.checks import FP8
 from dsa_indexer.hpu import gaudi
+from dsa_indexer.scripts.bench import host_costs
 from dsa_indexer.warmup import warm_up
-from tests.hpu_indexer import trace_size
 from tests.support.gaudi import steps
 from tests.support.gaudi.audit import gaudi_audit
 from tests.support.gaudi.stand_in import gaudi_stand_in
@@ -88,7 +88,7 @@ def test_inductor_selects_exactly_the_top_of_its_scores():
     results = steps.run_layer(indexer, plan, cache, *inputs)
     steps.check_exact(indexer, plan, *inputs[1:], cache, results[0])
     steps.check_layer(indexer, *lengths, table, cache, inputs, results)
-    assert indexer._backend.compilations() - cold == 7  # one graph for each program
+    assert indexer.runtime.traits.compilations() - cold == 7  # one graph for each program
 
 
 @pytest.mark.parametrize(
@@ -153,6 +153,7 @@ def test_a_long_prefill_loops_over_warmed_programs_within_a_callers_function():
     assert dynamo_graphs() == warmed + 1
 
 
-@pytest.mark.parametrize(("bucket", "most"), [("8192 x 128K", 100), ("decode", 800)])
+@pytest.mark.parametrize(("bucket", "most"), [("8192 x 128K", 100), ("32 decodes x 32K", 800)])
 def test_a_traced_layer_is_small(bucket, most):
-    assert 50 < trace_size.trace(bucket).aten_nodes <= most
+    with gaudi_stand_in(mode="compile"):
+        assert 50 < host_costs.trace_layer(Indexer(IndexerConfig()), *host_costs.TRACED_STEPS[bucket]).nodes <= most

@@ -5,14 +5,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsa_indexer import Indexer
-from dsa_indexer.config import budget_bytes, max_blocks
+from dsa_indexer import Indexer, IndexerConfig
+from dsa_indexer.config import max_blocks
 from tests.support.gaudi import steps
 
 
 @st.composite
 def full_steps(draw):
-    """Steps that press on the config's limits, where the sheet is fullest."""
+    """Steps that press on the config's limits, where the tile_table is fullest."""
     rng = draw(st.randoms(use_true_random=True))
     tokens = rng.choice((1, 3, 17, 64, 600))
     config = steps.small_config(
@@ -46,18 +46,18 @@ def test_tiles_cover_every_row_once(step, kind):
     indexer = Indexer(config, "cpu")
     table = torch.zeros((len(seq_lens), max_blocks(config)), dtype=torch.int32)
     plan = steps.make_plan(indexer, kind, query_lens, seq_lens, table)
-    tiles, sheet = plan.schedule.launches, plan.schedule.tensors[0].tolist()
+    tiles, tile_table = plan.schedule.launches, plan.schedule.tensors[0].tolist()
     visible, request_ids = plan.visible.numpy(), plan.request_ids.numpy()
     buckets = indexer._backend.buckets
 
     covered, cursor = np.zeros_like(visible), 0
     for number, (shape, spans) in enumerate((*tiles.scored, *tiles.unscored)):
-        assert cursor + shape.requests <= len(sheet)
+        assert cursor + shape.requests <= len(tile_table)
         if kind == "host":
             assert set(spans) <= set(buckets.spans[shape])
         if not tiles.by_block:
-            assert all(buckets.footprint.least_bytes(shape, span) <= budget_bytes(config) for span in spans)
-        for first, tokens, request in sheet[cursor : cursor + shape.requests]:
+            assert all(buckets.footprint.least_bytes(shape, span) <= indexer.runtime.budget.bytes for span in spans)
+        for first, tokens, request in tile_table[cursor : cursor + shape.requests]:
             rows = slice(first, first + tokens)
             covered[rows] += 1
             assert tokens <= shape.rows
@@ -66,3 +66,12 @@ def test_tiles_cover_every_row_once(step, kind):
         cursor += shape.requests
     assert (covered <= 1).all()
     assert covered[visible > 0].all()
+
+
+def test_a_host_plans_table_follows_the_step_and_not_the_limits():
+    config = IndexerConfig(max_num_seqs=1024, max_model_len=1 << 24, block_size=128)
+    indexer = Indexer(config, "cpu")
+    assert indexer.plan([1], [1], torch.zeros((1, 1), dtype=torch.int32)).block_table.nbytes <= 4 << 20
+    longest = indexer.plan([1], [1 << 24], torch.zeros((1, 1 << 17), dtype=torch.int32))
+    assert longest.block_table.nbytes <= 4 << 20
+    assert len(indexer._backend.buckets.table_shapes) <= 10

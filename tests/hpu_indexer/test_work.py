@@ -1,7 +1,5 @@
 """How much reaches the matmul and `topk`, at DeepSeek V3.2's geometry and the default budget."""
 
-import dataclasses
-
 import pytest
 
 from dsa_indexer import Indexer, IndexerConfig
@@ -19,7 +17,7 @@ def measure(kind, query_lens, seq_lens, topk=2048):
         indexer = Indexer(config, compile=False)
         plan = steps.make_plan(indexer, kind, query_lens, seq_lens, steps.shuffled_table(config))
         work = work_of_select(indexer, plan)
-    assert work.products == config.num_heads * indexer._backend.scored_pairs(plan)
+    assert work.products == config.num_heads * indexer.runtime.scored_pairs(plan)
     visible = int(plan.visible.sum())
     return work.topk_elements / visible, work.products / config.num_heads / visible
 
@@ -58,11 +56,11 @@ def test_what_hpu_graphs_keep_after_warm_up():
     config = IndexerConfig(max_scratch_mb=512)
     with gaudi_stand_in() as card:
         indexer = Indexer(config)
-        plans = [
-            dataclasses.replace(indexer.plan([], [], steps.ints([[0]]), step.tokens), schedule=step.schedule)
-            for step in indexer._backend.warmup_steps([])
-            if step.tokens == 1 or step.schedule.launches.scored[0][0] == (1, 1)
+        every = [
+            step.prepare(indexer.plan([], [], steps.ints([[0]]), step.tokens))
+            for step in indexer.runtime.warmup([]).steps
         ]
+        plans = [plan for plan in every if plan.padded_tokens == 1 or plan.schedule.launches.scored[0][0] == (1, 1)]
         with without_data(indexer, config.max_num_batched_tokens) as (cache, *inputs):
             for plan in plans:
                 steps.run_layer(indexer, plan, cache, *(rows[: plan.padded_tokens] for rows in inputs))

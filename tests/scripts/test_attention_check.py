@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dsa_indexer import Indexer
-from dsa_indexer.hpu import attention
+from dsa_indexer.hpu.attention import backend as attention
 from dsa_indexer.integrations.vllm.gaudi import selection
 from dsa_indexer.scripts.check import attention_cases
 from dsa_indexer.scripts.check.subject import Subject

@@ -6,10 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dsa_indexer import Indexer
-from dsa_indexer.scripts.bench import peers, shapes
+from dsa_indexer import Indexer, Plan
+from dsa_indexer.scripts.bench import host_costs, peers, shapes
 from dsa_indexer.scripts.bench.shapes import Shape
 from dsa_indexer.scripts.bench.workloads import Workload
+from dsa_indexer.scripts.cli import main
+from dsa_indexer.scripts.support.traces import read_trace
 
 JUNK = 1e30
 
@@ -86,9 +88,17 @@ def test_patterns_shape_the_scores(pattern):
 def test_mixed_steps_come_from_a_trace(tmp_path):
     trace = tmp_path / "trace.jsonl"
     trace.write_text("".join(json.dumps({"input_length": 5000, "output_length": 9}) + "\n" for _ in range(12)))
-    steps = shapes.from_trace(str(trace))
+    steps = shapes.from_trace(read_trace(trace).requests)
     assert len(steps) == shapes.TIMED_TRACE_STEPS
     assert all({*step.query_lens[: step.decodes]} == {1} and step.query_lens[step.decodes] > 1 for step in steps)
     trace.write_text(json.dumps({"input_length": 50, "output_length": 9}))
     with pytest.raises(ValueError, match="both decodes and prefills"):
-        shapes.from_trace(str(trace))
+        shapes.from_trace(read_trace(trace).requests)
+
+
+def test_planning_is_timed_only_when_the_plan_is_right(monkeypatch, capsys):
+    monkeypatch.setattr(host_costs, "PLANNING_RUNS", 1)
+    assert main(["bench", "--suite", "planning", "--device", "cpu", "--json"]) == 0
+    assert [each["step"] for each in json.loads(capsys.readouterr().out)["results"]] == list(host_costs.PLANNED_STEPS)
+    monkeypatch.setattr(Plan, "visible", property(lambda plan: plan.rows.visible - 1))
+    assert main(["bench", "--suite", "planning", "--device", "cpu"]) == 1

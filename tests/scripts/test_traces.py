@@ -4,7 +4,7 @@ import json
 import pytest
 
 from dsa_indexer.scripts.support import traces
-from dsa_indexer.scripts.support.traces import Request, read_trace
+from dsa_indexer.scripts.support.traces import Request
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 AZURE = HEADER + "2024-01-02 10:00:00.5,1374,44\n2024-01-02 10:00:01.5,9,0\n"
@@ -29,6 +29,10 @@ SAVED_AS = {
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n") + "\n\n").encode(),
     "upper case": lambda text: text.upper().encode(),
 }
+
+
+def read_trace(path):
+    return traces.read_trace(path).requests
 
 
 @pytest.fixture
@@ -91,23 +95,22 @@ def test_hash_ids_may_be_absent_or_leave_out_an_unfinished_block(read, field, ha
         ("", "holds no requests"),
         (HEADER, "holds no requests"),
         (gzip.compress(AZURE.encode(), mtime=0), "gzip"),
-        ("\nprompt,output\n1,2\n", "line 2: expected a CSV header with ContextTokens"),
-        ("ContextTokens,GeneratedTokens,ContextTokens\n1,2,3\n", "line 1: .* ContextTokens once"),
+        ("\nprompt,output\n1,2\n", "line 2: a trace needs the prompt's length"),
+        ("ContextTokens,GeneratedTokens,ContextTokens\n1,2,3\n", "line 2: .* keep one of them"),
         ("title\n" + AZURE + "3,many,1\n", "line 5: ContextTokens .* 'many'"),
-        (AZURE + "3,0,1\n", "line 4: ContextTokens must be a whole number from 1"),
         (AZURE + "3,5,-1\n", "line 4: GeneratedTokens .* '-1'"),
-        (AZURE + "3,5\n", "line 4: GeneratedTokens .* ''"),
+        (AZURE + "3,5\n", "line 4: the row is cut short"),
         (AZURE + "3,1.000,1\n", "line 4: ContextTokens .* plain digits, got '1.000'"),
         (AZURE + "3,1,374,44\n", "line 4: the header has 3 columns, got 4"),
-        (AZURE + "Total,1383,44\n", "line 4: TIMESTAMP must be a time, got 'Total'"),
+        (AZURE + "later,7,44\n", "line 4: TIMESTAMP must be a time, got 'later'"),
         (AZURE + '3,"5,1\n4,5,1\n', "line 4: not valid CSV"),
         (MOONCAKE + MOONCAKE[:40], "line 3: not valid JSON"),
         ("my trace\n" + MOONCAKE, "line 1: not valid JSON"),
         (MOONCAKE + "\n7\n", "line 4: a request must be a JSON object"),
-        (MOONCAKE + '{"input_length": 5}', "line 3: a request needs output_length"),
+        (MOONCAKE + '{"input_length": 5}', "line 3: a trace needs the output's length"),
         (MOONCAKE.replace("1030", "1030.5"), "line 1: input_length .* 1030.5"),
         (MOONCAKE.replace("512", "true"), "line 2: input_length .* True"),
-        (MOONCAKE.replace("[0]", "[0, 1, 2]"), "line 2: hash_ids .* 1 for 512 tokens, got 3"),
+        (MOONCAKE.replace("[0]", "[0, 1, 2]"), "line 2: hash_ids .* got 3 for 512 tokens"),
         (MOONCAKE.replace("[0]", "0"), "line 2: hash_ids must be a list"),
         (MOONCAKE.replace("[0]", "[null]"), "line 2: each of hash_ids"),
     ],
@@ -118,7 +121,7 @@ def test_a_fault_names_file_line_and_cause(read, contents, message):
 
 
 def test_the_size_limit(read, monkeypatch):
-    monkeypatch.setattr(traces, "MAX_TRACE_BYTES", len(AZURE))
+    monkeypatch.setattr(traces.reader, "MAX_TRACE_BYTES", len(AZURE))
     assert read(AZURE) == AZURE_REQUESTS
     with pytest.raises(ValueError, match="exceeds a trace's limit"):
         read(AZURE + "\n")

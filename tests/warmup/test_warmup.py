@@ -29,16 +29,19 @@ class Warmed:
     """The shapes that warmup runs, read off its own steps."""
 
     def __init__(self, config):
-        self.config, self.backend = config, Indexer(config, "cpu", compile=True)._backend
-        warmup = [(step.tokens, step.schedule.launches.scored) for step in self.backend.warmup_steps([])]
+        indexer = Indexer(config, "cpu", compile=True)
+        self.config, self.backend = config, indexer._backend
+        empty = indexer.plan([], [], torch.zeros((0, 0), dtype=torch.int32))
+        steps = indexer.runtime.warmup([]).steps
+        warmup = [(step.tokens, step.prepare(empty).schedule.launches.scored) for step in steps]
         self.totals = {tokens for tokens, _ in warmup}
         self.copies = {(tokens, shape) for tokens, tiles in warmup for shape, _ in tiles}
         self.sweeps = {(shape, span) for _, tiles in warmup for shape, spans in tiles for span in spans}
 
     def check(self, query_lens, seq_lens):
         """Returns the pairs that the step scores."""
-        total = self.backend.padded_tokens(sum(query_lens))
-        tiles = self.backend.schedule_host(checked_step(self.config, query_lens, seq_lens)).launches.scored
+        total = self.backend.traits.padding.tokens(sum(query_lens))
+        tiles = self.backend.schedule(checked_step(self.config, query_lens, seq_lens)).launches.scored
         assert total in self.totals
         for shape, spans in set(tiles):
             assert (total, shape) in self.copies
@@ -90,7 +93,7 @@ def test_random_steps_within_large_limits(rng):
 
 def test_at_most_100_graphs_and_hardly_more_at_1m():
     at_128k, at_1m = (
-        Warmed(IndexerConfig(max_model_len=length)).backend.warmup_graphs([]) for length in (1 << 17, 1 << 20)
+        Warmed(IndexerConfig(max_model_len=length)).backend.warmup([]).graphs for length in (1 << 17, 1 << 20)
     )
     assert 0 < at_128k <= 100
     assert at_1m <= 1.5 * at_128k
@@ -143,7 +146,7 @@ def test_chunks_off_the_grid_give_the_unchunked_result():
 @pytest.mark.skipif(not MOONCAKE.exists(), reason="needs the Mooncake trace")
 def test_padded_pairs_on_the_mooncake_trace():
     warmed = Warmed(IndexerConfig())
-    requests = [each for each in read_trace(MOONCAKE) if each.prompt_tokens + each.output_tokens <= 131072]
+    requests = [each for each in read_trace(MOONCAKE).requests if each.prompt_tokens + each.output_tokens <= 131072]
     scored = causal = 0
     for step in Scheduler(warmed.config, requests[:400], 16384, 0).steps():
         scored += warmed.check(step.query_lens, step.seq_lens)
@@ -158,7 +161,7 @@ def test_a_replay_compiles_nothing(trace, requests):
     config = steps.small_config(
         num_heads=1, max_model_len=8192, max_num_batched_tokens=300, max_num_seqs=8, block_size=128, max_scratch_mb=64
     )
-    served = [each._replace(output_tokens=5) for each in read_trace(trace)[:requests]]
+    served = [each._replace(output_tokens=5) for each in read_trace(trace).requests[:requests]]
     with gaudi_stand_in():
         totals = Replay(Indexer(config), served, pages=256, seed=0).run()
     assert (totals.compilations_after_warmup, totals.checked_scored_rows > 0) == (0, True)
@@ -169,7 +172,7 @@ def test_pad_false_pads_nothing_but_the_last_page():
     scene = Scene(indexer, [3000, 1600, 320]).fill()
     plan = scene.plan("host", [3, 1, 3])
     assert plan.padded_tokens == 7
-    assert indexer._backend.scored_pairs(plan) == 3 * 3008 + 1600 + 3 * 320
+    assert indexer.runtime.scored_pairs(plan) == 3 * 3008 + 1600 + 3 * 320
     scene.check_step("host", [37, 1, 1])
     with pytest.raises(ValueError, match="needs pad=True"):
         Indexer(indexer.config, "cpu", compile=True)

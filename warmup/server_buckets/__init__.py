@@ -3,11 +3,11 @@
 from dsa_indexer.warmup.server_buckets.bucket_file import read_bucket_file, write_bucket_file
 from dsa_indexer.warmup.server_buckets.bucket_set import BucketSet, token_totals
 from dsa_indexer.warmup.server_buckets.design import design_buckets
-from dsa_indexer.warmup.server_buckets.installed import installed_manager_buckets
 from dsa_indexer.warmup.server_buckets.limits import ServerLimits
-from dsa_indexer.warmup.server_buckets.old_fork import old_fork_buckets
 from dsa_indexer.warmup.server_buckets.steps import Steps
-from dsa_indexer.warmup.server_buckets.strategies import strategy_buckets
+from dsa_indexer.warmup.server_buckets.upstream.installed import installed_manager_buckets
+from dsa_indexer.warmup.server_buckets.upstream.old_fork import old_fork_buckets
+from dsa_indexer.warmup.server_buckets.upstream.strategies import strategy_buckets
 
 __all__ = [
     "BucketSet",

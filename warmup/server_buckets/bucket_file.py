@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dsa_indexer.checks import INT32_MAX
-from dsa_indexer.warmup.files import decode_text, replace_file
+from dsa_indexer.warmup.files import check_replaceable, open_text, replace_file
 from dsa_indexer.warmup.server_buckets.bucket_set import BucketSet
 
 FORMAT_VERSION = 1
@@ -21,8 +21,12 @@ MAX_RANGE_VALUES = 10_000  # vllm-gaudi's own limit
 FIELDS = (("batch", 1), ("query", 1), ("blocks", 0))  # each with its least value
 
 
-def write_bucket_file(path: str | os.PathLike[str], buckets: BucketSet) -> None:
-    """One plain tuple a line, below comments that hold the format's version and the notes."""
+def write_bucket_file(path: str | os.PathLike[str], buckets: BucketSet, force: bool = False) -> None:
+    """One plain tuple a line, below comments that hold the format's version and the notes.
+
+    It replaces no other kind of file without `force`.
+    """
+    check_bucket_path(path, force)
     checked = BucketSet.from_tuples([*buckets.prompt, *buckets.decode])
     if not checked.prompt or not checked.decode:
         raise ValueError(
@@ -33,6 +37,10 @@ def write_bucket_file(path: str | os.PathLike[str], buckets: BucketSet) -> None:
     lines += ["", "# decode: (batch, 1, blocks of the whole batch)", *map(str, checked.decode)]
     # ASCII, because the server reads the file in its locale's encoding.
     replace_file(path, "".join(f"{line}\n" for line in lines).encode("ascii", errors="backslashreplace"))
+
+
+def check_bucket_path(path: str | os.PathLike[str], force: bool) -> None:
+    check_replaceable(path, "a bucket file", _is_bucket_file, force)
 
 
 def read_bucket_file(path: str | os.PathLike[str]) -> BucketSet:
@@ -56,12 +64,17 @@ def read_bucket_file(path: str | os.PathLike[str]) -> BucketSet:
     return BucketSet.from_tuples(buckets)
 
 
+def _is_bucket_file(path: Path) -> bool:
+    try:
+        read_bucket_file(path)
+    except ValueError:
+        return False
+    return True
+
+
 def _read_lines(path: str | os.PathLike[str]) -> list[str]:
-    with Path(path).expanduser().open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"{path} exceeds a bucket file's limit of {MAX_FILE_BYTES >> 20} MiB")
-    return decode_text(data).replace("\xa0", " ").split("\n")
+    text = open_text(path, MAX_FILE_BYTES, "a bucket file").read()
+    return text.replace("\ufeff", "").replace("\xa0", " ").split("\n")  # as joined files and web pages leave them
 
 
 def _check_version(line: str) -> None:

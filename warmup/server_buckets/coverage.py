@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dsa_indexer.intmath import ceil_div
-from dsa_indexer.warmup.server_buckets import drafts, server
+from dsa_indexer.warmup.server_buckets import drafts
 from dsa_indexer.warmup.server_buckets.bucket_set import Bucket, BucketSet
 from dsa_indexer.warmup.server_buckets.limits import ServerLimits
-from dsa_indexer.warmup.server_buckets.server import look_up
+from dsa_indexer.warmup.server_buckets.upstream import server
+from dsa_indexer.warmup.server_buckets.upstream.server import look_up
 
 
 class ColdChunks(NamedTuple):

@@ -6,13 +6,14 @@ from numbers import Real
 import numpy as np
 
 from dsa_indexer import checks
-from dsa_indexer.warmup.server_buckets import coverage, drafts, fitting, server, speculation
+from dsa_indexer.warmup.server_buckets import coverage, drafts, fitting, speculation
 from dsa_indexer.warmup.server_buckets.bucket_set import Bucket, BucketSet
 from dsa_indexer.warmup.server_buckets.fitting import Skeleton
 from dsa_indexer.warmup.server_buckets.limits import SHARED_BLOCK_FACTOR, ServerLimits
 from dsa_indexer.warmup.server_buckets.phases import Decodes, Phase, Prompts
 from dsa_indexer.warmup.server_buckets.steps import Steps, typical_traffic
-from dsa_indexer.warmup.server_buckets.strategies import listed_buckets
+from dsa_indexer.warmup.server_buckets.upstream import server
+from dsa_indexer.warmup.server_buckets.upstream.strategies import listed_buckets
 
 MAX_BUCKETS = 2048  # of each kind
 MAX_PADDING = 0.5

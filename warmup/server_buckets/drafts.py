@@ -6,9 +6,9 @@ server adds those products only for full drafts, so the file must hold the other
 
 from collections.abc import Iterable
 
-from dsa_indexer.warmup.server_buckets import server
 from dsa_indexer.warmup.server_buckets.bucket_set import Bucket
 from dsa_indexer.warmup.server_buckets.limits import ServerLimits
+from dsa_indexer.warmup.server_buckets.upstream import server
 
 
 def largest_batch(limits: ServerLimits) -> int:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsa_indexer.warmup.server_buckets import drafts, server
+from dsa_indexer.warmup.server_buckets import drafts
 from dsa_indexer.warmup.server_buckets.bucket_set import Bucket
 from dsa_indexer.warmup.server_buckets.limits import ServerLimits
+from dsa_indexer.warmup.server_buckets.upstream import server
 
 
 class Padding(NamedTuple):

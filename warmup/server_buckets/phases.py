@@ -10,10 +10,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from dsa_indexer.intmath import ceil_div
-from dsa_indexer.warmup.server_buckets import drafts, padding, server
+from dsa_indexer.warmup.server_buckets import drafts, padding
 from dsa_indexer.warmup.server_buckets.bucket_set import Bucket
 from dsa_indexer.warmup.server_buckets.limits import ServerLimits
 from dsa_indexer.warmup.server_buckets.padding import Padding
+from dsa_indexer.warmup.server_buckets.upstream import server
 
 QUERY_STEP = 128
 SHORT_CHUNK, SHORT_CHUNK_STEP = 2048, 64

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dsa_indexer.warmup.server_buckets import drafts, fitting, padding, server
+from dsa_indexer.warmup.server_buckets import drafts, fitting, padding
 from dsa_indexer.warmup.server_buckets.bucket_set import Bucket
 from dsa_indexer.warmup.server_buckets.fitting import Skeleton
 from dsa_indexer.warmup.server_buckets.phases import BATCH_IMPORTANCE, Decodes
+from dsa_indexer.warmup.server_buckets.upstream import server
 
 RUNGS_AN_OCTAVE = (1.5, 2, 3, 4, 8)
 RUNG_SLACK = 0.15  # in gaps: how far the multiple of a rounded rung may drift before it is rounded anew

@@ -5,8 +5,8 @@ import functools
 import torch
 
 from dsa_indexer import IndexerConfig, reference
-from dsa_indexer.backend import E4M3_MAX
 from dsa_indexer.integrations.vllm import support
+from dsa_indexer.key_format import E4M3_MAX
 
 
 @functools.cache
@@ -16,8 +16,12 @@ def install() -> None:
     from vllm.model_executor.models import deepseek_v2
 
     from dsa_indexer.integrations.vllm import seams
+    from dsa_indexer.integrations.vllm.cpu import experts, fp8_weights, sampling
 
     seams.install()
+    experts.install()
+    fp8_weights.install()
+    sampling.install()
     deepseek_v2.per_token_group_quant_fp8 = _quantize_queries
     # Only vLLM's CPU builds have the kernels that multiply with AMX, and the one that binds memory to a NUMA node.
     if not hasattr(torch.ops._C, "init_cpu_memory_env"):

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.attention.sparse_mla_attention import SharedTopk
 from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder, MLAAttentionImpl
 from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, flat_kv_row_view
 
-from dsa_indexer.hpu.attention import SparseAttention
+from dsa_indexer import SparseAttention
 from dsa_indexer.integrations.vllm import seams
 from dsa_indexer.integrations.vllm.cpu.platform import BLOCK_SIZE, DTYPES
 from dsa_indexer.integrations.vllm.step import Step
@@ -41,16 +41,8 @@ class SparseImpl(MLAAttentionImpl, SharedTopkIndicesBuffer):
     def __init__(self, num_heads: int, head_size: int, scale: float, *unused: Any, **layer: Any) -> None:
         self.init_topk_indices_buffer(layer.get("indexer"), layer.get("topk_indices_buffer"))
         self._adapter = seams.adapter_for(get_current_vllm_config(), BLOCK_SIZE, compress_ratio=1)
-        config = self._adapter.indexer.config
-        self._attention = SparseAttention(
-            num_heads=num_heads,
-            latent_dim=layer["kv_lora_rank"],
-            rope_dim=layer["qk_rope_head_dim"],
-            topk=config.topk,
-            max_num_batched_tokens=config.max_num_batched_tokens,
-            scale=scale,
-            device="cpu",
-        )
+        latent_dim, rope_dim = layer["kv_lora_rank"], layer["qk_rope_head_dim"]
+        self._attention = SparseAttention(self._adapter.indexer, num_heads, latent_dim, rope_dim, scale)
 
     def record_logical_topk_ready(self) -> None:
         """vLLM's layer calls this for back ends that overlap work across streams."""

@@ -9,6 +9,7 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 
 from dsa_indexer.integrations.vllm import support
+from dsa_indexer.integrations.vllm.cpu import model_config
 from dsa_indexer.intmath import round_up
 
 ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
@@ -33,6 +34,7 @@ class RehearsalPlatform(CpuPlatform):
 
         if support.is_target(vllm_config):
             support.refuse(list(_obstacles(vllm_config)))
+            model_config.restate(vllm_config)
         scheduler, cache, parallel = vllm_config.scheduler_config, vllm_config.cache_config, vllm_config.parallel_config
         compilation = vllm_config.compilation_config
         compilation.mode, compilation.custom_ops = CompilationMode.NONE, ["none"]
@@ -74,11 +76,10 @@ def _quiet() -> Iterator[None]:
 
 def _obstacles(vllm_config: Any) -> Iterator[str]:
     yield from support.obstacles(vllm_config, ARCHITECTURES)
+    yield from model_config.obstacles(vllm_config)
     cache, model = vllm_config.cache_config, vllm_config.model_config
     if model.dtype not in DTYPES:
         yield f"--dtype must be bfloat16 or float32 on a CPU, got {model.dtype}"
-    if model.quantization:
-        yield f"weights must be unquantised on a CPU, got {model.quantization}"
     if cache.cache_dtype != "auto":
         yield f"--kv-cache-dtype must be auto on a CPU, got {cache.cache_dtype}"
     if cache.user_specified_block_size and cache.block_size % BLOCK_SIZE:

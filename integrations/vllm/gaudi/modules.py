@@ -65,7 +65,7 @@ def sparse_layers(model: torch.nn.Module) -> list[Layer]:
         _check_attention(attention)
         if indexer is not None:
             _check_indexer(indexer)
-    if len(set(map(_geometry, (layer.attention for layer in layers)))) > 1:
+    if len(set(map(geometry, (layer.attention for layer in layers)))) > 1:
         raise support.unsupported("attention layers of several shapes", "it serves DeepSeek V3.2 and GLM-5")
     return layers
 
@@ -80,7 +80,7 @@ def take_over(layers: list[Layer], step: SparseStep, registry: dict[str, Any]) -
             registry.pop(indexer.k_cache.prefix, None)  # or later revisions would allocate their BF16 keys as well
 
 
-def _geometry(attention: Any) -> tuple[Any, ...]:
+def geometry(attention: Any) -> tuple[Any, ...]:
     return attention.num_heads, attention.kv_lora_rank, attention.qk_rope_head_dim, attention.scale
 
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from dsa_indexer.hpu.indexer.programs import Tensors
 from dsa_indexer.hpu.opaque import Opaque
+from dsa_indexer.hpu.runner import Tensors
 from dsa_indexer.sharding.ranks import Ranks
 
 
@@ -17,5 +17,5 @@ class UntracedRanks(Ranks):
             return self._ranks.gather(tensor)
         return self._opaque((self.size * tensor.shape[0], *tensor.shape[1:]), tensor.dtype, [tensor])
 
-    def _gather_into(self, out: torch.Tensor, tensors: Tensors) -> None:
-        out.copy_(self._ranks.gather(*tensors))
+    def _gather_into(self, outs: Tensors, tensors: Tensors) -> None:
+        outs[0].copy_(self._ranks.gather(*tensors))

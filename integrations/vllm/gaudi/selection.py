@@ -3,7 +3,7 @@
 import torch
 
 from dsa_indexer import Indexer, Plan
-from dsa_indexer.hpu.indexer.programs import Tensors
+from dsa_indexer.hpu.runner import Tensors
 from dsa_indexer.intmath import ceil_div
 from dsa_indexer.planning.rows import floor_div, iota, take
 

@@ -8,14 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsa_indexer import Indexer
-from dsa_indexer.checks import FP8
-from dsa_indexer.hpu import gaudi
-from dsa_indexer.hpu.attention import SparseAttention
-from dsa_indexer.hpu.indexer.numerics import Numerics
-from dsa_indexer.hpu.indexer.programs import Tensors
+from dsa_indexer import Indexer, SparseAttention
 from dsa_indexer.hpu.opaque import Opaque
-from dsa_indexer.hpu.runner import choose_runner
+from dsa_indexer.hpu.runner import Tensors, choose_runner
 from dsa_indexer.integrations.vllm.gaudi import selection, support
 
 SHARED, PREFILL, DECODE = range(3)  # where a layer's slots come from
@@ -37,15 +32,17 @@ class SparseStep:
         self._attention = attention
         self._buffers = [slots]  # outgrown ones stay, since captured graphs may address them
         self._offered: Tensors | None = None
-        powers_of_two = indexer.config.scale_format == "ue8m0"
-        self._numerics = Numerics(True, indexer.fp8_max, powers_of_two, gaudi.drives(indexer.device))
-        self._runner = choose_runner(indexer.device, compile, graph_budget=None)
+        self._runner = choose_runner(indexer.runtime.platform, compile, graph_budget=None)
         self._opaque = Opaque(self._run_layer)
 
     def new_caches(self, latents: torch.Tensor, indexed: bool) -> LayerCaches:
         if not indexed:
             return LayerCaches(latents, None, None)
-        keys = torch.zeros((latents.shape[0], self.indexer.config.head_dim), dtype=FP8, device=latents.device)
+        keys = torch.zeros(
+            (latents.shape[0], self.indexer.config.head_dim),
+            dtype=self.indexer.config.key_format.dtype,
+            device=latents.device,
+        )
         return LayerCaches(latents, keys, torch.zeros(latents.shape[0], dtype=torch.float32, device=latents.device))
 
     def offer(self, k: torch.Tensor, q: torch.Tensor, weights: torch.Tensor) -> None:
@@ -65,22 +62,22 @@ class SparseStep:
             source = PREFILL if metadata.is_prompt else DECODE
             fields = selection.PREFILL_FIELDS if metadata.is_prompt else selection.DECODE_FIELDS
             tensors += [caches.keys, caches.scales, *offered, *(getattr(metadata, field) for field in fields)]
-        shape = q.shape[0], q.shape[1], self._attention.latent_dim
+        shape = q.shape[0], q.shape[1], self._attention.shape.latent_dim
         return self._opaque(shape, q.dtype, [tensor for tensor in tensors if tensor is not None], (source,))
 
-    def _run_layer(self, out: torch.Tensor, tensors: Tensors, source: int) -> None:
+    def _run_layer(self, outs: Tensors, tensors: Tensors, source: int) -> None:
         q, latent, latents, slot_mapping, *for_indexer = tensors
         slot_mapping, run, page = slot_mapping.reshape(-1), self._runner.run, self.indexer.config.block_size
         slots = self._slot_rows(q.shape[0])
         if source == SHARED:
-            run(write, slot_mapping, latents, latent, numerics=self._numerics)
+            run(write, slot_mapping, latents, latent, indexer=self.indexer)
         else:
             keys, scales, k, index_q, weights, *metadata = for_indexer
-            run(write, slot_mapping, latents, latent, keys, scales, k, numerics=self._numerics)
+            run(write, slot_mapping, latents, latent, keys, scales, k, indexer=self.indexer)
             select = selection.select_prefill if source == PREFILL else selection.select_decode
             pages = keys.unflatten(0, (-1, page)), scales.unflatten(0, (-1, page))
             slots.copy_(run(select, index_q, weights, *pages, slot_mapping, *metadata, indexer=self.indexer)[0])
-        self._attention(q, latents, slots, out)
+        self._attention(q, latents, slots, *outs)
 
     def _slot_rows(self, tokens: int) -> torch.Tensor:
         """The server's index buffer, unless a bucket is padded beyond it."""
@@ -92,15 +89,13 @@ class SparseStep:
 
 
 def write(
-    slot_mapping: torch.Tensor, latents: torch.Tensor, latent: torch.Tensor, *index: torch.Tensor, numerics: Numerics
+    slot_mapping: torch.Tensor, latents: torch.Tensor, latent: torch.Tensor, *index: torch.Tensor, indexer: Indexer
 ) -> Tensors:
     """Writes to whole tensors, since `hpu_backend` copies a cache that is written through a view."""
-    slots = torch.where(slot_mapping < 0, latents.shape[0] - 1, slot_mapping).long()  # -1 is undefined on Gaudi
-    latents.index_copy_(0, slots, latent)
+    last = latents.shape[0] - 1  # in the pad block. An index out of range is undefined on Gaudi.
+    latents.index_copy_(0, slot_mapping.masked_fill((slot_mapping < 0) | (slot_mapping > last), last).long(), latent)
     if index:
-        *caches, k = index
-        for cache, values in zip(caches, numerics.quantize(k.float()), strict=True):
-            if values.dtype == FP8 and not numerics.on_gaudi:  # PyTorch's own index_copy_ has no FP8 kernel
-                cache, values = cache.view(torch.int8), values.view(torch.int8)
-            cache.index_copy_(0, slots, values)
+        keys, scales, k = index
+        cache = indexer.wrap_cache(keys, scales, pad_block=last // indexer.config.block_size)
+        indexer.store(indexer.plan_from_slots(slot_mapping), k, cache)
     return ()

@@ -7,10 +7,8 @@ from vllm_gaudi.extension.runtime import get_config
 from vllm_gaudi.v1.attention.backends.hpu_attn import HPUAttentionMetadataV1
 from vllm_gaudi.v1.worker.hpu_worker import HPUWorker
 
-from dsa_indexer import Indexer, __version__
-from dsa_indexer.config import budget_bytes
+from dsa_indexer import Indexer, SparseAttention, __version__
 from dsa_indexer.hpu import gaudi
-from dsa_indexer.hpu.attention import SparseAttention
 from dsa_indexer.integrations.vllm.gaudi import modules, selection, support
 from dsa_indexer.integrations.vllm.gaudi.ranks import UntracedRanks
 from dsa_indexer.integrations.vllm.gaudi.step import SparseStep
@@ -58,7 +56,8 @@ class SparseWorker(HPUWorker):
         config, attention = self._step.indexer.config, self._layers[0].attention
         latent_row = (attention.kv_lora_rank + attention.qk_rope_head_dim) * self.model_config.dtype.itemsize
         latents, keys = len(self._layers) * config.block_size * latent_row, self._indexers() * config.page_bytes
-        available = super().determine_available_memory() - budget_bytes(config) - keys  # the keys' own pad block
+        scratch = self._step.indexer.runtime.budget.bytes
+        available = super().determine_available_memory() - scratch - keys  # the keys' own pad block
         return max(available, 0) * latents // (latents + keys)
 
     def _check_host(self, compiled: bool) -> None:
@@ -76,17 +75,7 @@ class SparseWorker(HPUWorker):
 
     def _make_step(self, indexer: Indexer, compiled: bool) -> SparseStep:
         config, first = indexer.config, self._layers[0]
-        attention = SparseAttention(
-            num_heads=first.attention.num_heads,
-            latent_dim=first.attention.kv_lora_rank,
-            rope_dim=first.attention.qk_rope_head_dim,
-            topk=config.topk,
-            max_num_batched_tokens=config.max_num_batched_tokens,
-            scale=first.attention.scale,
-            device=indexer.device,
-            max_scratch_mb=config.max_scratch_mb,
-            compile=compiled,
-        )
+        attention = SparseAttention(indexer, *modules.geometry(first.attention))
         slots = first.indexer.topk_indices_buffer.to(indexer.device)  # a quantised model is built on the host
         return SparseStep(indexer, attention, slots[:, : config.topk], compiled)
 

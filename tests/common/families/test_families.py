@@ -1,7 +1,5 @@
 """Compressed keys, pools, regions and shared layers, against plain Python and transformers' own modules."""
 
-import re
-
 import pytest
 import torch
 
@@ -10,7 +8,6 @@ from dsa_indexer.checks import FP8
 from dsa_indexer.scripts.support.memory import peak_scratch
 from dsa_indexer.scripts.support.scene import PLAN_KINDS, Scene
 from tests.support import backends
-from tests.support.paths import ROOT
 
 LIMITS = {"max_model_len": 1024, "max_num_batched_tokens": 1024, "max_num_seqs": 4}
 V32 = {"index_n_heads": 4, "index_head_dim": 32, "index_topk": 8}
@@ -80,7 +77,7 @@ def test_a_token_whose_own_slot_is_padding_closes_no_group(name):
 @pytest.mark.parametrize("kind", PLAN_KINDS)
 @pytest.mark.parametrize("tail", [True, False])
 def test_pools_expand_to_tokens(tail, kind):
-    scene = Scene(preset("glm-5.3-flash", topk=3, select_tail=tail), [208, 33, 5]).fill()
+    scene = Scene(preset("glm-5.3-flash", topk=3, select_tail=tail, compress_ratio=16), [208, 33, 5]).fill()
     plan, indices, rows = select(scene, kind, [3, 3, 1])
     buffer = torch.full((9, 128), 7, dtype=torch.int32)
     tokens = scene.indexer.expand_pools(plan, indices, out=buffer)
@@ -124,7 +121,7 @@ def test_a_step_within_topk_is_not_scored_and_lists_its_pages_directly():
     indexer = preset("step5", topk=6, block_size=16)
     scene = Scene(indexer, [40, 9]).fill()
     plan, indices, _ = select(scene, "host", [2, 2])
-    assert indexer._backend.scored_pairs(plan) == 0
+    assert indexer.runtime.scored_pairs(plan) == 0
     for direct, selected in zip(indexer.list_pages(plan), indexer.list_pages(plan, indices[:, 3]), strict=True):
         assert torch.equal(direct, selected)
     taller = torch.nn.functional.pad(indices[:, 0], (0, 0, 0, 2))  # as a server's buffer is
@@ -209,12 +206,12 @@ def test_layers_of_each_family():
     ("keys", "message"),
     [
         ({"num_hidden_layers": None}, "num_hidden_layers of the model must be an integer"),
-        ({"indexer_types": ["full"]}, "indexer_types of the model must be 'full' or 'shared' for each of 3 layers"),
+        ({"indexer_types": ["full"]}, "indexer_types of the model must be a list that covers 3 layers"),
         ({"index_topk_pattern": "FXF"}, "must have an F or S for each layer"),
         ({"index_topk_pattern": "SFF"}, "layer 0 of the model shares indices, but no earlier layer has any"),
-        ({"index_topk_freq": 0}, "index_topk_freq of the model must be between 1"),
-        ({"compress_ratios": [1, 2]}, "compress_ratios of the model must be 0 or more for each of 3 layers"),
-        ({"compress_ratios": [1, -2, 1]}, "compress_ratios of the model must be 0 or more"),
+        ({"index_topk_freq": 0.5}, "index_topk_freq of the model must be an integer"),
+        ({"compress_ratios": [1, 2]}, "compress_ratios of the model must cover 3 layers"),
+        ({"compress_ratios": [1, -2, 1]}, "compress_ratios of the model must hold only"),
         ({"model_type": "llama"}, "model_type 'llama'. has no indexer"),
         ({"model_type": "step5", "sparse_config": {"enabled": False}}, "its sparse_config is not enabled"),
     ],
@@ -238,6 +235,8 @@ def test_presets_and_layers_follow_transformers_configs(name, class_name):
     if not hasattr(transformers, class_name):
         pytest.skip(f"this transformers has no {class_name}")
     config = getattr(transformers, class_name)().to_dict()
+    if "index_kpool" in config:  # the class's default is not the published model's
+        config["index_kpool"] = 4
     assert IndexerConfig.from_model(config) == IndexerConfig.from_model(name)
     indexed = ("indexed_attention", "compressed_sparse_attention", "deepseek_sparse_attention")
     expected = [layer for layer, kind in enumerate(config["layer_types"]) if kind in indexed]
@@ -268,10 +267,3 @@ def test_pools_equal_transformers_own_indexer(tail):
     tokens = indexer.expand_pools(plan, pools)
     assert tokens.shape == expected.shape
     assert [valid(row) for row in tokens] == [sorted(valid(row)) for row in expected]
-
-
-def test_the_manuals_examples_run():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "models.md").read_text(), re.S)
-    assert len(examples) == 3
-    for example in examples:
-        exec(example, {})

@@ -11,7 +11,7 @@ import torch
 
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.checks import FP8
-from dsa_indexer.scripts.rank_share import LoneRank
+from dsa_indexer.scripts.support.lone_rank import LoneRank
 from dsa_indexer.scripts.support.scene import Scene
 
 pytestmark = [

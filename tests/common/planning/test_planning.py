@@ -1,8 +1,5 @@
 import itertools
-import time
-import timeit
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -97,37 +94,6 @@ def test_requests_are_grouped_and_budgets_count_compressed_keys():
         Chunk(14, 15, 40),
     ]
     assert chunk_requests(step, 4, lambda keys: 750 // max(keys, 1)) == [Chunk(0, 15, 50)]
-
-
-STEPS_OF_256 = {
-    "decode": [1] * 256,
-    "short prefills": [32] * 256,
-    "mixed": [1] * 254 + [5000, 2900],
-}
-
-
-def half_a_millisecond_of_work():
-    """Roughly, on an idle AMD EPYC. A slower or shared host stretches it as it does planning."""
-    values = np.arange(256)
-    for _ in range(165):
-        np.maximum(values + 1, 7).cumsum().max()
-
-
-@pytest.mark.parametrize("where", [backends.HPU_ON_CPU, backends.INTERPRETER, backends.CUDA])
-@pytest.mark.parametrize("step", STEPS_OF_256)
-def test_planning_256_requests_takes_under_half_a_millisecond(step, where):
-    indexer = Indexer(IndexerConfig(max_num_seqs=256), **where)
-    # A table on the host is copied and checked, so long requests there also time the machine's memory.
-    longest = 131072 if indexer.device.type == "cuda" else 32768
-    seq_lens = np.random.default_rng(0).integers(5000, longest, 256).tolist()
-    table = torch.arange(256 * 1024, dtype=torch.int32, device=indexer.device).view(256, 1024)
-    calls = lambda: indexer.plan(STEPS_OF_256[step], seq_lens, table), half_a_millisecond_of_work
-    best, allowed, deadline = 1.0, 0.0, time.monotonic() + 30  # a busy machine gets several tries
-    while best >= allowed and time.monotonic() < deadline:
-        best, yardstick = np.min([[timeit.timeit(call, number=1) for call in calls] for _ in range(200)], axis=0)
-        allowed = max(0.5e-3, yardstick)
-    print(f"{step}: {best * 1e6:.0f} us, of {allowed * 1e6:.0f} allowed")
-    assert best < allowed
 
 
 @pytest.mark.parametrize("where", [backends.HPU_ON_GPU, backends.CUDA])

@@ -11,7 +11,7 @@ from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.hpu.indexer.numerics import Numerics
 from dsa_indexer.reference import top_positions
 from dsa_indexer.scripts import rank_share
-from dsa_indexer.scripts.rank_share import LoneRank
+from dsa_indexer.scripts.support.lone_rank import LoneRank
 from dsa_indexer.scripts.support.memory import peak_scratch
 from tests.support import backends
 from tests.support.multi_card import SHARDS, STEPS, assert_equal_one_card, on_threads, serve, sharded, small_config
@@ -122,7 +122,7 @@ def pairs_by_rank(shard, where, query_lens, seq_lens, size=8):
     table = torch.zeros((len(seq_lens), 1024), dtype=torch.int32)
     indexers = [Indexer(config, **where, group=LoneRank(rank, size), shard=shard) for rank in range(size)]
     one, *ranks = (
-        each._backend.scored_pairs(each.plan(query_lens, seq_lens, table))
+        each.runtime.scored_pairs(each.plan(query_lens, seq_lens, table))
         for each in (Indexer(config, **where), *indexers)
     )
     return one, ranks

@@ -1,4 +1,4 @@
-// Stands in for hardware.cuh and CUDA's built-ins, so that the Hopper kernels run on a CPU.
+// Stands in for the headers of include/ptx and CUDA's built-ins, so that the Hopper kernels run on a CPU.
 //
 // Each thread is a fibre. Warps run in a shuffled order, each until it blocks, so a missing barrier shows. Shared
 // memory starts as garbage and ends at a guard page, and products and copies are made only when they are waited for.
@@ -16,6 +16,7 @@
 #include <vector>
 
 #define DEVICE inline
+#define DEVICE_DATA
 #define DEVICE_CALL inline
 #define __grid_constant__
 #define KERNEL(threads) extern "C" void
@@ -304,18 +305,18 @@ template <class T> T __reduce_min_sync(uint32_t, T value) { return ~__reduce_max
 inline uint32_t __ballot_sync(uint32_t, bool vote) { return __reduce_add_sync(0, uint32_t(vote) << threadIdx.x % 32); }
 
 inline uint8_t* shared_memory() { return emulation::blocks[blockIdx.y].memory; }
-inline void follow_previous_kernel() {}
-inline void arrive_in_cluster() {}
-inline void wait_in_cluster() { emulation::meet(emulation::cluster); }
-inline void sync_cluster() { emulation::meet(emulation::cluster); }
-template <class T> const T* in_cluster_block(const T* pointer, int rank) {
+inline void pdl_wait_and_trigger() {}
+inline void cluster_arrive() {}
+inline void cluster_wait() { emulation::meet(emulation::cluster); }
+inline void cluster_sync() { emulation::meet(emulation::cluster); }
+template <class T> const T* map_shared_rank(const T* pointer, int rank) {
   return reinterpret_cast<const T*>(emulation::blocks.at(rank).memory +
                                     (reinterpret_cast<const uint8_t*>(pointer) - shared_memory()));
 }
-template <int> void shrink_registers() {}
-template <int> void grow_registers() {}
+template <int> void setmaxnreg_dec() {}
+template <int> void setmaxnreg_inc() {}
 template <class T> T* opaque(T* pointer) { return pointer; }
-inline void prefetch_line(const void*) {}
+inline void prefetch_l2(const void*) {}
 inline void store_run(float* out, float4 values, int count, bool aligned, int to_copy) {
   if (aligned && count >= 4) *reinterpret_cast<float4*>(out) = values;
   else if (count > 0) __builtin_memcpy(out, &values, 4 * (count < 4 ? count : 4));
@@ -327,49 +328,49 @@ inline uint32_t to_fp8_pair(float low, float high) {
   return emulation::encode_fp8(low) | emulation::encode_fp8(high) << 8;
 }
 
-struct Barrier {
+struct Mbarrier {
   uint32_t parity;
   uint8_t expected, arrived;
   uint16_t awaited_bytes;
 
-  void expect(int arrivals) { *this = {0, uint8_t(arrivals), 0, 0}, emulation::streams.erase(this); }
+  void init(int arrivals) { *this = {0, uint8_t(arrivals), 0, 0}, emulation::streams.erase(this); }
   void arrive() {
     if (++arrived == expected) arrived = 0, parity ^= 1;
   }
-  void arrive_once_copied() { emulation::finish_copies(), arrive(); }
-  void arrive_once_streamed(int bytes) { awaited_bytes = bytes; }
+  void arrive_after_cp_async() { emulation::finish_copies(), arrive(); }
+  void arrive_expect_tx(int bytes) { awaited_bytes = bytes; }
   void wait(int phase) {
     emulation::wait_while(&parity, phase);
     emulation::finish_copies(emulation::streams[this]);
   }
 };
 
-inline void copy_16_async(void* target, const void* source) { emulation::start_copy(target, source, 16); }
-inline void copy_4_async(void* target, const void* source) { emulation::start_copy(target, source, 4); }
-inline void wait_for_copies() { emulation::finish_copies(); }
-inline void publish_shared_memory() {}
+inline void cp_async_16(void* target, const void* source) { emulation::start_copy(target, source, 16); }
+inline void cp_async_4(void* target, const void* source) { emulation::start_copy(target, source, 4); }
+inline void cp_async_wait_all() { emulation::finish_copies(); }
+inline void fence_proxy_async() {}
 
-inline void stream_async(void* target, const void* source, int bytes, Barrier& barrier) {
+inline void cp_async_bulk_evict_first(void* target, const void* source, int bytes, Mbarrier& barrier) {
   if ((uintptr_t(target) | uintptr_t(source) | bytes) % 16) __builtin_trap();
   std::memset(target, 0x7B, bytes);
   emulation::streams[&barrier].push_back({target, source, bytes});
   if ((barrier.awaited_bytes -= bytes) == 0) barrier.arrive();
 }
 
-inline void load_fragment(uint32_t (&words)[4], const void* row) {
+inline void ldmatrix_x4(uint32_t (&words)[4], const void* row) {
   const uint64_t* rows = emulation::exchange(row);
   const int lane = threadIdx.x % 32;
   for (int word = 0; word < 4; ++word)
     words[word] = reinterpret_cast<const uint32_t*>(rows[8 * word + lane / 4])[lane % 4];
 }
 
-inline void start_products(float (&d)[32], const uint32_t (&rows)[4][4], const void* columns) {
+inline void wgmma_async(float (&d)[32], const uint32_t (&rows)[4][4], const void* columns) {
   if ((static_cast<const uint8_t*>(columns) - shared_memory()) % 1024) __builtin_trap();
   std::fill(d, d + 32, NAN);
   emulation::self->warp->products[threadIdx.x % 32].push_back({d, rows, static_cast<const uint8_t*>(columns)});
 }
 
-template <int LATER> void finish_products(float (&)[32]) {
+template <int LATER> void wgmma_wait(float (&)[32]) {
   __syncwarp();
   while (threadIdx.x % 32 == 0 && emulation::self->warp->products[0].size() > LATER)
     emulation::multiply(emulation::self->warp->products);

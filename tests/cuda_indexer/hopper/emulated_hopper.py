@@ -8,8 +8,10 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from dsa_indexer.cuda import choice, target
-from dsa_indexer.cuda.hopper import compiler, source
 from dsa_indexer.cuda.hopper.pipeline import HopperPipeline
+from dsa_indexer.cuda.hopper.runtime import compiler
+from dsa_indexer.cuda.hopper.runtime.build import MOST_SHARED_BYTES, SOURCES, shared_bytes
+from dsa_indexer.cuda.hopper.selection import launch as selection
 
 MULTIPROCESSORS = 7
 COMPILE = "g++ -x c++ - -std=c++17 -O2 -march=native -shared -fPIC -w -fno-strict-aliasing -fwrapv -ffp-contract=off"
@@ -17,41 +19,52 @@ COMPILE += " -fcf-protection=none -U_FORTIFY_SOURCE -fsanitize=alignment -fsanit
 
 
 @functools.cache
-def library(heads):
-    header = Path(__file__).with_suffix(".h").read_text()
-    entries = [f'extern "C" void call_{name}(const void* bytes) {{ call({name}, bytes); }}' for name in source.KERNELS]
-    text = "\n".join([header, source.text(heads, source.FILES[1:]), *entries])
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([*COMPILE.split(), "-o", f"{folder}/kernels.so"], input=text, text=True, check=True)
-        return ctypes.CDLL(f"{folder}/kernels.so")
+def library(build):
+    """The build's shared library, and its bytes."""
+    entries = [
+        f'extern "C" void call_{kernel.name}(const void* bytes) {{ call({kernel.name}, bytes); }}'
+        for kernel in build.kernels
+    ]
+    text = "\n".join([Path(__file__).with_suffix(".h").read_text(), f'#include "{build.main_file}"', *entries])
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        build.write_header(folder)
+        (folder / "include" / "ptx").mkdir(parents=True)
+        for header in (SOURCES / "include" / "ptx").iterdir():  # found first, and empty: the emulation replaces them
+            (folder / "include" / "ptx" / header.name).touch()
+        command = [*COMPILE.split(), "-I", folder, "-I", SOURCES, "-o", folder / "kernels.so"]
+        subprocess.run(command, input=text, text=True, check=True)
+        return ctypes.CDLL(folder / "kernels.so"), (folder / "kernels.so").read_bytes()
 
 
-def narrowed(heads):
-    """Whether the last launch made a histogram of ordinals, which alone takes atomic minima."""
-    return ctypes.c_uint32.in_dll(library(heads), "atomic_minima").value > 0
+def narrowed():
+    """Whether the last selection made a histogram of ordinals, which alone takes atomic minima."""
+    return ctypes.c_uint32.in_dll(library(selection.BUILD)[0], "atomic_minima").value > 0
 
 
 class Launcher(nullcontext):
-    def __init__(self, heads):
+    def __init__(self, builds):
         super().__init__()
-        self.library = library(heads)
+        self.builds = {kernel: build for build in builds for kernel in build.kernels}
 
     def launch(self, kernel, grid, arguments):
+        loaded, binary = library(self.builds[kernel])
+        shared = shared_bytes(binary, kernel) + grid.more_shared_bytes
         assert min(grid[:3]) > 0
-        assert grid[3] <= source.MOST_SHARED_BYTES
-        packed = source.KERNELS[kernel].pack(*arguments).ljust(256)
-        assert self.library.launch(getattr(self.library, f"call_{kernel}"), packed, *grid) == 0, "deadlock"
+        assert shared <= MOST_SHARED_BYTES
+        packed = kernel.layout.pack(*arguments)
+        assert loaded.launch(getattr(loaded, f"call_{kernel.name}"), packed, *grid[:3], shared) == 0, "deadlock"
 
-    def clusters_at_once(self, grid):
-        return 8 // grid[1]
+    def clusters_at_once(self, kernel, grid):
+        return 8 // grid.blocks
 
 
 def emulate(monkeypatch):
     """Makes `Indexer(config, "cpu", "cuda")` choose the Hopper kernels wherever an H100 would."""
     interpreter, triton = target.describe("cpu"), choice.TritonPipeline
     monkeypatch.setattr(
-        choice, "TritonPipeline", lambda config, cpu, _, scratch: triton(config, cpu, interpreter, scratch)
+        choice, "TritonPipeline", lambda config, cpu, *given: triton(config, cpu, interpreter, *given[1:])
     )
     monkeypatch.setattr(target, "describe", lambda device: target.for_capability((9, 0), MULTIPROCESSORS))
     monkeypatch.setattr(compiler, "absence", lambda: None)
-    monkeypatch.setattr(HopperPipeline, "_launcher", property(lambda self: Launcher(self.config.num_heads)))
+    monkeypatch.setattr(HopperPipeline, "_launcher", property(lambda self: Launcher(self.builds)))

@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 
 from dsa_indexer import Indexer, IndexerConfig, reference
 from dsa_indexer.cuda import choice, target
-from dsa_indexer.cuda.hopper import compiler, selection, source
+from dsa_indexer.cuda.hopper.runtime import build, compiler
+from dsa_indexer.cuda.hopper.scoring import launch as scoring
+from dsa_indexer.cuda.hopper.selection import grids
+from dsa_indexer.cuda.hopper.selection import launch as selection
 from dsa_indexer.intmath import round_up
 from dsa_indexer.scripts.check import subject
 from dsa_indexer.scripts.check.command import CASES
@@ -57,7 +60,7 @@ def scores_like(pattern, length):
     random = torch.Generator().manual_seed(length)
     normal, position = torch.randn(length, generator=random), torch.arange(length)
     bits = torch.randint(-(2**31), 2**31, (length,), generator=random).int()
-    sampled = position % source.SAMPLE_STRIDE == 0
+    sampled = position % selection.SAMPLE_STRIDE == 0
     return {
         "normal": normal,
         "clustered": 1000 + normal / 100,
@@ -93,15 +96,16 @@ PATTERNS = [
 ]
 
 
-def select_directly(device, scores, lengths, topk, window, blocks, threads):
+def select_directly(device, scores, lengths, topk, window, blocks, threads, with_scores=False):
     pipeline = hopper(device, topk=topk)._backend._pipeline
-    depth = selection.HopperSelector(topk).depth if len(scores) > window else 0
-    stride = source.SAMPLE_STRIDE
+    depth = grids.HopperSelector(topk).depth if len(scores) > window else 0
+    stride = selection.SAMPLE_STRIDE
     sample_start = round_up(window, 64) + depth // stride
     space = torch.full((len(lengths), 2 * depth + sample_start + round_up(window, 64) // stride), 1e30, device=device)
     visible = torch.tensor(lengths, dtype=torch.int32, device=device)
     out = torch.full((len(lengths), topk), -2, dtype=torch.int32, device=device)
-    grid, bitmap_words = selection.cluster_grid(len(lengths), window + depth, blocks, threads)
+    best = torch.full(out.shape, 7.0, device=device)
+    grid, bitmap_words = grids.cluster_grid(len(lengths), window + depth, blocks, threads)
     launcher = pipeline._launcher
     for first in range(0, len(scores), window):
         part = scores[first : first + window]
@@ -109,8 +113,12 @@ def select_directly(device, scores, lengths, topk, window, blocks, threads):
         space[:, 2 * depth + sample_start :][:, : len(part[::stride])] = part[::stride]
         with launcher:
             addresses = space[:, 2 * depth :].data_ptr(), visible.data_ptr(), out.data_ptr()
-            sizes = first, first + len(part), topk, depth, bitmap_words, sample_start
-            launcher.launch("select_best", grid, (*addresses, space.stride(0), *out.stride(), *sizes))
+            sizes = first, first + len(part), topk, depth, bitmap_words, sample_start, len(scores)
+            arguments = (*addresses, space.stride(0), *out.stride(), *sizes, best.data_ptr(), *best.stride())
+            launcher.launch(selection.SELECT_WITH_SCORES if with_scores else selection.SELECT_BEST, grid, arguments)
+    if with_scores:
+        expected = scores[out.cpu().clamp(min=0)].masked_fill(out.cpu() < 0, -torch.inf)
+        assert torch.equal(best.cpu().view(torch.int32), expected.view(torch.int32))
     return out.cpu()
 
 
@@ -144,17 +152,18 @@ def test_selection_of_mixed_patterns(device):
     @given(
         patterns=st.tuples(*[st.sampled_from(PATTERNS)] * 2),
         period=st.sampled_from([2, 16, 128, 256, 5000]),
-        topk=st.one_of(st.integers(1, source.LIST), st.sampled_from([512, 2048, source.LIST])),
+        topk=st.one_of(st.integers(1, selection.LIST), st.sampled_from([512, 2048, selection.LIST])),
         more=st.one_of(st.integers(1, 9), st.integers(1, 50 * K)),
         windows=st.integers(1, 3),
         blocks=st.sampled_from([1, 2, 8]),
+        with_scores=st.booleans(),
     )
-    def check(patterns, period, topk, more, windows, blocks):
+    def check(patterns, period, topk, more, windows, blocks, with_scores):
         keys = topk + more
         scores = torch.where(torch.arange(keys) % period < period / 8, *(scores_like(each, keys) for each in patterns))
         window = min(keys, round_up(keys // windows + 1, K))
         expected = reference.top_positions(scores, topk).tolist()
-        (row,) = select_directly(device, scores, [keys], topk, window, blocks, 256).tolist()
+        row, _ = select_directly(device, scores, [keys, topk - 1], topk, window, blocks, 256, with_scores).tolist()
         assert row == expected + [-1] * (topk - len(expected))
 
     check()
@@ -175,7 +184,7 @@ def test_selection_of_mixed_patterns(device):
 def test_ordinary_scores_take_the_short_way(topk, keys, blocks, threads, device):
     for pattern in ("normal", "clustered", "rising", "equal"):
         select_directly(device, scores_like(pattern, keys), [keys, keys - 1], topk, keys, blocks, threads)
-        assert emulated_hopper.narrowed(32) == (pattern == "equal"), pattern
+        assert emulated_hopper.narrowed() == (pattern == "equal"), pattern
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
@@ -186,26 +195,29 @@ def test_the_scorers_write_a_sample_that_holds(heads, rows, budget, device):
     plan, (q, weights) = scene.plan("host", [rows]), scene.queries(rows)
     assert (plan.schedule.launches[0].window < 20 * K + 1) == (budget < 1)
     indices = indexer.select(plan, q, weights, scene.cache)
-    assert not emulated_hopper.narrowed(heads)
+    assert not emulated_hopper.narrowed()
     scene.check(plan, [rows], q, weights, indices)
+
+
+@pytest.fixture(scope="module")
+def selection_layout_bytes():
+    return build.shared_bytes(compiler.binary(selection.BUILD), selection.SELECT_BEST)
 
 
 @given(
     rows=st.integers(1, 8 * K),
-    keys=st.integers(0, selection.WIDEST_WINDOW + source.LIST),
+    keys=st.integers(0, grids.WIDEST_WINDOW + selection.LIST),
     only_decodes=st.booleans(),
 )
-def test_every_selection_grid_fits(rows, keys, only_decodes):
-    grid, bitmap_words = selection.choose_grid(
-        rows, keys, only_decodes, 132, lambda grid: 132 * K // (grid[1] * grid[2])
-    )
-    _, blocks, threads, shared = grid
+def test_every_selection_grid_fits(selection_layout_bytes, rows, keys, only_decodes):
+    grid, bitmap_words = grids.choose_grid(rows, keys, only_decodes, 132, lambda grid: 132 * K // (grid[1] * grid[2]))
+    _, blocks, threads, more_shared = grid
     assert blocks <= threads // 32  # a warp fetches each block's list
-    assert shared <= source.MOST_SHARED_BYTES
+    assert selection_layout_bytes + more_shared <= build.MOST_SHARED_BYTES
     assert 32 * bitmap_words >= max(keys / blocks, min(keys, 32 * threads))
 
 
-@pytest.mark.parametrize("heads", source.HEAD_COUNTS)
+@pytest.mark.parametrize("heads", scoring.HEAD_COUNTS)
 def test_ragged_steps_are_shared_out_whole(heads, device):
     @settings(max_examples=3 if device == "cpu" else 12)
     @given(st.lists(st.tuples(st.integers(0, 140), st.integers(1, 1300)), min_size=2, max_size=4), st.integers(0, 2))
@@ -261,13 +273,13 @@ def test_vllms_layout_aligned_or_not(page_keys, stride, device):
 def test_more_rows_than_one_launch_scores(device, monkeypatch):
     indexer = hopper(device, topk=16)
     scene = Scene(indexer, [90]).fill()
-    pipeline = indexer._backend._pipeline
-    pipeline._any_scorer = pipeline._any_scorer._replace(most_rows=10)
+    scorer = indexer._backend._pipeline.scorer
+    scorer.general = scorer.general._replace(most_rows=10)
     scene.check_step("host", [25])
 
 
 def test_more_decodes_than_one_launch_scores(device):
-    requests = source.DECODING_THREADS // 3 + 2
+    requests = scoring.DECODE_THREADS // 3 + 2
     indexer = hopper(device, topk=16, num_speculative_tokens=2, max_num_seqs=requests)
     Scene(indexer, [10 + request % 40 for request in range(requests)]).fill().check_step("host", [3] * requests)
 
@@ -280,21 +292,21 @@ def test_decodes_get_the_bits_that_a_prefill_gets(heads, tokens, page_keys, devi
     query_lens = [tokens, tokens, 1, max(tokens - 1, 1), 0, tokens]
     rows, plan = sum(query_lens), scene.plan("host", query_lens)
     q, weights = scene.queries(rows + 9)
-    pipeline = indexer._backend._pipeline
-    assert pipeline._decode_scorer.kernel == "score_decodes"
+    scorer = indexer._backend._pipeline.scorer
+    assert scorer.decode.kernel is scoring.SCORE_DECODES
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "_any_scorer", None)
+        patch.setattr(scorer, "general", None)
         scene.check(plan, query_lens, q, weights, indexer.select(plan, q[:rows], weights[:rows], scene.cache))
         alone = indexer.scores(plan, q[:rows], weights[:rows], scene.cache)
-    monkeypatch.setattr(pipeline, "_decode_scorer", None)
+    monkeypatch.setattr(scorer, "decode", None)
     mixed = indexer.scores(scene.plan("host", [*query_lens[:-1], tokens + 9]), q, weights, scene.cache)
     assert torch.equal(alone[: rows - tokens].view(torch.int32), mixed[: rows - tokens].view(torch.int32))
 
 
 def test_the_decoding_kernel_takes_rows_of_any_step(device):
     indexer = hopper(device, num_heads=64, topk=300)
-    pipeline = indexer._backend._pipeline
-    pipeline._any_scorer = pipeline._decode_scorer
+    scorer = indexer._backend._pipeline.scorer
+    scorer.general = scorer.decode
     Scene(indexer, [310, 900]).fill().check_step("host", [21, 9], spare=2)
 
 

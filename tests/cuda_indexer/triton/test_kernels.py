@@ -85,7 +85,7 @@ def test_selection_across_tiles_segments_and_windows(pattern, where):
             rows = torch.nn.functional.pad(part, (0, -window % 64 + window - len(part)), value=1e30).repeat(
                 len(lengths), 1
             )
-            selector.select(rows, out.new_tensor(lengths), keys, first, window, workspace, out)
+            selector.select(rows, out.new_tensor(lengths), keys, first, window, workspace, out, None)
         for row in {*range(min(len(lengths), 4)), len(lengths) - 1}:
             expected = reference.top_positions(scores[: lengths[row]].cpu(), topk).tolist()
             assert out[row].tolist() == expected + [-1] * (topk - len(expected)), (topk, keys, row)

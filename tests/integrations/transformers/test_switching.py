@@ -14,8 +14,8 @@ from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.integrations.transformers import disable, enable, masks
 from dsa_indexer.integrations.transformers.float32 import Float32Step
 from dsa_indexer.integrations.transformers.selector import Selector
+from dsa_indexer.scripts.bench import transformers_layer as measure
 from dsa_indexer.scripts.support.memory import peak_scratch
-from tests.integrations.transformers import measure
 from tests.integrations.transformers.models import FAMILIES, TOKENS, batch, indexers, tiny
 from tests.support.paths import ROOT
 
@@ -246,3 +246,23 @@ def test_the_measurement_times_no_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(Selector, "select", lambda self, layer, q, *rest: select(self, layer, -q, *rest))
     assert measure.main(SMALL) == 1
     assert capsys.readouterr().out.count("| wrong: key") == 6
+
+
+class PackedLinear(torch.nn.Module):
+    """As 4-bit layers are: it has no `weight`."""
+
+    def __init__(self, linear):
+        super().__init__()
+        self.register_buffer("qweight", linear.weight.detach().view(torch.int32))
+
+    def forward(self, x):
+        return x @ self.qweight.view(torch.float32).T
+
+
+def test_a_packed_query_projection_is_served():
+    model = tiny("deepseek_v32")
+    expected = model(**batch()).logits
+    for module in indexers(model):
+        module.wq_b = PackedLinear(module.wq_b)
+    enable(model)
+    torch.testing.assert_close(model(**batch()).logits, expected)

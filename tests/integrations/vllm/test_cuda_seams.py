@@ -155,7 +155,7 @@ def test_a_profile_run_takes_the_budget_of_vllms_variable_and_selects_nothing(re
     model = Model(real, "mixed")
     op, layer = model.ops[0], model.layers[0]
     op.k_cache.kv_cache = torch.tensor([])
-    scratch = layer.indexer._backend.scratch
+    scratch = layer.indexer.runtime.budget.scratch
     with model.context(None):
         through_the_op(op, *layer.inputs(8))
     assert layer.indexer.config.max_scratch_mb == 3

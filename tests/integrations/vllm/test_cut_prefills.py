@@ -5,10 +5,9 @@ from unittest import mock
 import pytest
 
 from dsa_indexer import Indexer, IndexerConfig
-from dsa_indexer.config import budget_bytes
 from dsa_indexer.integrations.vllm import adapter
 from dsa_indexer.integrations.vllm.cut_prefills import CutPrefills
-from dsa_indexer.scripts.rank_share import LoneRank
+from dsa_indexer.scripts.support.lone_rank import LoneRank
 
 
 def make(max_model_len):
@@ -21,8 +20,8 @@ def test_a_million_gathered_keys_fit_the_default_budget_beside_the_scratch_and_t
     sharded, cut = make(1 << 20)
     plan = sharded.plan([], [], cut._context.table)
     gathered = sum(tensor.nbytes for tensor in cut._context.new_cache(plan, sharded.new_cache(1)).tensors)
-    scratch = max(budget_bytes(each._sharded.inner.config) for each in (sharded, cut.indexer))
-    exchange = budget_bytes(cut.indexer.config) - budget_bytes(cut.indexer._sharded.inner.config)
+    scratch = max(each._sharded.inner.budget.bytes for each in (sharded, cut.indexer))
+    exchange = cut.indexer.runtime.budget.bytes - cut.indexer._sharded.inner.budget.bytes
     assert 132 << 20 <= gathered <= (512 << 20) - scratch - exchange
     with pytest.raises(ValueError, match="max_scratch_mb must be at least"):
         make(5 << 18)
@@ -34,4 +33,4 @@ def test_both_indexers_are_warmed_on_the_layouts_they_meet():
     with mock.patch.object(adapter, "warm_up") as warm_up:
         adapter.Adapter(sharded, cut).prepare()
     warmed = [(indexer, len(cache.tensors)) for (indexer, cache), _ in warm_up.call_args_list]
-    assert warmed == [(sharded, 1), (cut.indexer, 1), (cut.indexer, 2)]
+    assert warmed == [(sharded, 1), (cut.indexer, 2)]

@@ -43,7 +43,7 @@ def serve_health(port):
             Health.asked += 1
             warm = Health.asked > 1
             if warm and behaviour == "warm":
-                Path(os.environ["PT_HPU_RECIPE_CACHE_CONFIG"].split(",")[0], "1.recipe").touch()
+                Path(os.environ["PT_HPU_RECIPE_CACHE_CONFIG"].split(",")[0], "1.recipe").write_text("compiled")
             self.send_response(200 if warm and self.path == "/health" else 503)
             self.end_headers()
 

@@ -79,7 +79,7 @@ def test_the_server_is_warmed_in_private(machine):
         ("-c c -S", {"VLLM_SKIP_WARMUP": "1"}, "VLLM_SKIP_WARMUP is set"),
         ("-c c -S", {"PT_HPU_RECIPE_CACHE_CONFIG": "/other,false,1"}, "would not fill -c"),
         ("-c c -S -e --headless", {}, "leave --headless out"),
-        ("-c c -w llama", {}, "no indexer to warm"),
+        ("-c c -w llama", {"DSA_INDEXER": "0"}, "no indexer to warm"),
     ],
 )
 def test_runs_that_would_fill_nothing_are_refused(machine, flags, variables, error):
@@ -97,7 +97,7 @@ def test_without_s_the_flags_become_those_of_the_warmup_command(machine):
     assert (args.num_blocks, args.speculative_tokens) == (9, 1)
     assert max(query for _, query, _ in read_bucket_file(args.buckets).prompt) == 256
     assert result.variables == {
-        "PT_HPU_LAZY_MODE": "1",
+        "PT_HPU_LAZY_MODE": "0",
         "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": "64",
         "HLS_MODULE_ID": "3",
     }

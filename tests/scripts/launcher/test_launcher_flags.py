@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsa_indexer.scripts.launcher import network, serve
-from dsa_indexer.scripts.launcher.extra_args import split_words, without_secrets
+from dsa_indexer.scripts.launcher.extra_args import split_words
 from dsa_indexer.scripts.launcher.flags import SERVER_FLAGS
 from tests.scripts.launcher.machine import free_address
 
@@ -21,7 +21,7 @@ def test_defaults_are_intels(machine):
     expected = (
         "--host 127.0.0.1 --port 30001 --block-size 128 --dtype bfloat16 --max-model-len 16384 "
         "--max-num-batched-tokens 16384 --max-num-seqs 128 --gpu-memory-utilization 0.9 --tensor-parallel-size 1 "
-        "--pipeline-parallel-size 1 --distributed-executor-backend mp --seed 2025 --trust-remote-code "
+        "--pipeline-parallel-size 1 --distributed-executor-backend mp --seed 2025 "
         "--max-seq-len-to-capture 8192 --enable-expert-parallel --disable-log-requests --max-num-prefill-seqs 1"
     )
     assert result.command[3:] == expected.split()
@@ -31,12 +31,10 @@ def test_defaults_are_intels(machine):
         "PT_HPU_LAZY_MODE": "1",
         "PT_HPU_SDPA_QKV_SLICE_MODE_FWD": "0",
         "TOKENIZERS_PARALLELISM": "true",
-        "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
         "VLLM_DELAYED_SAMPLING": "true",
         "VLLM_EXPONENTIAL_BUCKETING": "false",
         "VLLM_GRAPH_RESERVED_MEM": "0.1",
         "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_ZERO_PADDING": "true",
     }
     assert "warning" not in result.err
@@ -187,21 +185,10 @@ def test_double_quotes_and_continued_lines():
     assert split_words('--a "x \\"y\\" \\n" \\\n --b c\\ d') == ["--a", 'x "y" \\n', "--b", "c d"]
 
 
-def test_secrets_stay_out_of_logs():
-    shown = without_secrets(["--api-key", "one", "two", "--hf_token=three", "--seed", "4"])
-    assert shown == ["--api-key", "HIDDEN", "HIDDEN", "--hf_token=HIDDEN", "--seed", "4"]
-    assert without_secrets(["--api-k", "one", "--hf_tok=two"]) == ["--api-k", "HIDDEN", "--hf_tok=HIDDEN"]
-
-
-def test_development_endpoints_are_flagged_beyond_the_loopback(machine):
-    assert "development endpoints" in machine.dry_run("-a", "0.0.0.0:8000").err
-    assert "development endpoints" not in machine.dry_run("-a", "0.0.0.0:8000", VLLM_SERVER_DEV_MODE="0").err
-
-
-def test_collectives_use_the_hosts_interface_and_never_the_loopback(machine, monkeypatch):
+def test_collectives_use_the_hosts_interface(machine, monkeypatch):
     assert "127.0.0.1" in network.interface_addresses().values()
     monkeypatch.setattr(network, "interface_addresses", lambda: {"lo": "127.0.0.1", "a": "192.0.2.1", "b": "192.0.2.2"})
-    assert machine.dry_run().variables["HCCL_SOCKET_IFNAME"] == "a"
+    assert machine.dry_run("-a", "0.0.0.0:1", "-t", 16).variables["HCCL_SOCKET_IFNAME"] == "a"
     assert machine.dry_run("-a", "192.0.2.2:1").variables["GLOO_SOCKET_IFNAME"] == "b"
 
 

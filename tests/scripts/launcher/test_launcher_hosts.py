@@ -87,7 +87,7 @@ def test_a_dry_run_never_downloads(machine, monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
     result = machine.dry_run("-w", "deepseek-ai/DeepSeek-V3.2")
-    assert "could not be read offline" in result.err
+    assert "-D downloads nothing" in result.err
     assert result.variables["VLLM_CONTIGUOUS_PA"] == "false"
     assert not downloads
 

@@ -56,7 +56,7 @@ def test_a_dry_rehearsal_names_the_tiny_model_and_writes_nothing(machine, given,
         ((), {"DSA_INDEXER": "yes"}, "DSA_INDEXER must be 0 or 1"),
         (("-R",), {"DSA_INDEXER": "0"}, "must be 1 or unset"),
         (("-R", "-r", 2), {}, "sizes must be 1, got 2"),
-        (("-R", "-w", "tiny-llama"), {}, "-R needs a model with an indexer"),
+        (("-R", "-w", "tiny-llama"), {}, "the config of tiny-llama could not be read"),
     ],
 )
 def test_a_launch_that_would_lack_the_indexer_is_refused(machine, flags, variables, message):

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.families.model_config import PRESETS, model_fields
-from dsa_indexer.hpu.indexer.backend import HpuBackend
 from dsa_indexer.scripts import cli
 from dsa_indexer.scripts.replay import engine, workload
 from dsa_indexer.scripts.replay.pages import PagePool
@@ -77,6 +76,7 @@ def test_every_token_of_a_trace_is_accounted_for(report, trace):
     result = report("--trace", trace, *flags)
     assert result["requests"] == {
         "available": 5,
+        "no_prompt": 0,
         "replayed": 3,
         "too_long": 1,
         "longest_skipped": 2001,
@@ -106,9 +106,10 @@ def test_warmup_comes_first_and_later_compilations_are_counted(monkeypatch):
     select = Indexer.select
     monkeypatch.setattr(engine, "warm_up", lambda *_: events.append("warm_up"))
     monkeypatch.setattr(Indexer, "select", lambda *arguments: events.append("select") or select(*arguments))
-    monkeypatch.setattr(HpuBackend, "compilations", lambda _: len(events))
     indexer = Indexer(IndexerConfig(num_heads=2, head_dim=16, topk=8, max_model_len=64), "cpu")
-    monkeypatch.setattr(indexer._backend, "compiles", True)
+    indexer.runtime = indexer.runtime._replace(
+        traits=indexer.runtime.traits._replace(compiles=True, compilations=events.__len__)
+    )
     totals = engine.Replay(indexer, [Request(20, 3)], pages=1, seed=0).run()
     assert events[0] == "warm_up"
     assert totals.compilations_after_warmup == totals.steps == 3

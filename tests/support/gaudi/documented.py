@@ -41,11 +41,12 @@ OPERATORS_BY_DTYPES = {
     "f32 bf16 f16 i64 i16": "rsub",
     "i64 i32 i16 i8 bool": "bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift",
     "f32 bf16 f16 i16": "abs",
+    "f32 bf16 f16 i32": "index_add",
     "f32 bf16 i32 i16": "stack",
     "f32 bf16 f16 f8": "bmm mm",
     "f32 bf16 i32 i8": "new_full",
     "f32 bf16 f16": "_softmax relu",
-    "f32 bf16": "cast_to_fp8_v2",
+    "f32 bf16": "cast_to_fp8_v2 logsumexp",
     "f8": "fp8_gemm_v2",
 }
 

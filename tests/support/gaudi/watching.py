@@ -7,8 +7,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dsa_indexer import Indexer
-from dsa_indexer.hpu.attention import SparseAttention
+from dsa_indexer import Indexer, SparseAttention
 
 STEP_METHODS = ("plan", "plan_from_device", "plan_from_blocks", "store", "select", "scores", "to_slots")
 

@@ -11,10 +11,10 @@ from dsa_indexer.warmup.server_buckets import (
     Steps,
     coverage,
     design_buckets,
-    server,
     strategy_buckets,
     write_bucket_file,
 )
+from dsa_indexer.warmup.server_buckets.upstream import server
 from tests.warmup.server_buckets.runners import RUNNERS, every_chunk, every_decode
 
 ONE_SHORT_REQUEST = Steps(np.array([[3, 0]]), np.array([[1, 1]]))

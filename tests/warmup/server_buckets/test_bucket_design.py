@@ -13,14 +13,14 @@ from dsa_indexer.warmup.server_buckets import (
     ServerLimits,
     Steps,
     design_buckets,
-    server,
     strategy_buckets,
     token_totals,
     write_bucket_file,
 )
 from dsa_indexer.warmup.server_buckets.padding import decode_padding, draft_paddings, prompt_padding
 from dsa_indexer.warmup.server_buckets.search import Grid, Search
-from dsa_indexer.warmup.server_buckets.strategies import listed_buckets
+from dsa_indexer.warmup.server_buckets.upstream import server
+from dsa_indexer.warmup.server_buckets.upstream.strategies import listed_buckets
 from tests.support.paths import TRACES
 from tests.warmup.server_buckets.runners import PlainRunner, every_chunk, every_decode
 

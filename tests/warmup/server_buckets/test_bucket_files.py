@@ -79,10 +79,10 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 
     (tmp_path / "file").write_text("old")
     with pytest.raises(ValueError, match="needs both prompt and decode"):
-        write_bucket_file(tmp_path / "file", BucketSet(BUCKETS.prompt, []))
+        write_bucket_file(tmp_path / "file", BucketSet(BUCKETS.prompt, []), force=True)
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(OSError, match=r"cannot write .*file: No space left"):
-        write_bucket_file(tmp_path / "file", BUCKETS)
+        write_bucket_file(tmp_path / "file", BUCKETS, force=True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 

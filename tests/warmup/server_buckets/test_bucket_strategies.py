@@ -10,14 +10,12 @@ import pytest
 
 from dsa_indexer.warmup.server_buckets import (
     ServerLimits,
-    installed,
     installed_manager_buckets,
     old_fork_buckets,
-    ranges,
     read_bucket_file,
-    server,
     strategy_buckets,
 )
+from dsa_indexer.warmup.server_buckets.upstream import installed, ranges, server
 from tests.warmup.server_buckets.runners import needs_vllm_gaudi, upstream_manager
 
 GOLDENS = json.loads(Path(__file__).with_name("goldens.json").read_text())

@@ -35,7 +35,7 @@ def test_a_trace_is_fitted_and_the_strategies_follow_their_variables(capsys, mon
     monkeypatch.setenv("VLLM_DECODE_BS_BUCKET_PAD_PERCENT", "90")
     assert buckets("--trace", "trace.csv", "--json") == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["trace"] == {"requests": 2, "too_long": 1}
+    assert report["trace"] == {"requests": 2, "too_long": 1, "no_prompt": 0}
     assert report["strategies"]["ours"]["padded_pairs"] == 0
     assert report["strategies"]["lin"]["prompt_buckets"] == 4 * 2
     assert "at most 50" in report["strategies"]["pad"]["error"]

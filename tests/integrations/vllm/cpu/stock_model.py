@@ -27,14 +27,15 @@ class RoundedIndexer(TorchFunctionMode):
         self.served = defaultdict(list)
         for visible, keys in served_selections:
             self.served[visible].append(keys)
-        self.products = self.rows = self.near_ties = 0
+        self.products = self.rows = self.near_ties = self.selections = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         # The indexer's is the one product of [batch, tokens, heads, size] with [batch, 1, size, keys].
         if function is torch.matmul and args[0].shape[2:] == self.geometry and args[1].shape[1] == 1:
             args, self.products = (through_fp8(args[0]), through_fp8(args[1].mT).mT), self.products + 1
         result = function(*args, **(kwargs or {}))
-        if function is torch.Tensor.topk:
+        if function is torch.Tensor.topk and self.selections < self.products:  # the experts' router calls it too
+            self.selections += 1
             for row in range(self.topk, args[0].shape[1]):
                 self.settle(args[0][0, row, : row + 1], result.indices[0, row])
             return SimpleNamespace(indices=result.indices)

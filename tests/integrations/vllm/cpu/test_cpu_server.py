@@ -146,3 +146,26 @@ def test_chat_takes_text(server, served, setup):
     body = {"messages": [{"role": "user", "content": "héllo"}], "max_tokens": 2, "ignore_eos": True}
     usage = server.request("/v1/chat/completions", body)["usage"]
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len("user: héllo\nassistant: ".encode()), 2)
+
+
+SAMPLING = (
+    {"top_p": 0.95},
+    {"top_k": 5},
+    {"min_p": 0.1},
+    {"top_p": 0.5, "top_k": 20, "n": 2, "seed": 1},
+    {"presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.2},
+    {"logit_bias": {"7": 5}, "min_tokens": 2, "stop": ["x"]},
+    {"logprobs": 3, "prompt_logprobs": 2},
+    {"allowed_token_ids": [5, 6], "bad_words": ["a"]},
+)
+
+
+def test_every_ordinary_sampling_option_is_served(server, served, setup):
+    if setup.backend != "hpu":
+        pytest.skip("the sampler is the same, and Triton's interpreter is slow")
+    for options in SAMPLING:
+        (reply,) = server.complete([[1, 2, 3]], max_tokens=3, **{"temperature": 0.8, **options})
+        assert reply["choices"][0]["token_ids"], options
+    narrowest = {"temperature": 0.8, "top_p": 1e-6}
+    greedy, narrowed = (server.complete([[1, 2, 3]], max_tokens=3, **options)[0] for options in ({}, narrowest))
+    assert narrowed["choices"][0]["token_ids"] == greedy["choices"][0]["token_ids"]

@@ -46,6 +46,7 @@ SETTINGS = {
 REWRITES = {
     r"""(["'])hpu\1""": '"cpu"',
     r"""(["'])hccl\1""": '"gloo"',
+    r"torch\.ops\.hpu\.mixture_of_experts\(": "torch.plain_experts(",
     r'dispatch_key: str = "HPU"': 'dispatch_key: str = "CPU"',
     r'device_config.device_type == "cpu"': "device_config is None",
     r"in \(torch.float16, torch.float32\)": "is torch.float16",  # FP32 lets a comparison be tight
@@ -58,6 +59,16 @@ REWRITES = {
 }
 BUCKETS = "([1, 2], 128, 0)\n(1, 256, [0, 4])\n(1, 128, 4)\n([2, 4], 1, 16)\n"
 NEW_TOKENS = 8
+
+
+def plain_experts(hidden_states, expert_routing_table, router_weights, w12, w3, experts_min, **unused):
+    """The card's fused operator, with every token through every expert."""
+    total = torch.zeros_like(hidden_states)
+    for number, (gate_up, down) in enumerate(zip(w12, w3, strict=True)):
+        gate, up = (hidden_states @ gate_up.T).chunk(2, -1)
+        share = (router_weights * (expert_routing_table == experts_min + number)).sum(-1, keepdim=True)
+        total = total + share.to(total.dtype) * ((torch.nn.functional.silu(gate) * up) @ down.T)
+    return total
 
 
 def prompts():
@@ -166,7 +177,7 @@ def serve(model, mode, dtype):
     programs, observer = programs_compiled(), Observer(worker.model_runner.model.model, worker._step._attention)
     gathers = []
     if ranks > 1:
-        group = worker._step.indexer._ranks._ranks
+        group = worker._step.indexer.runtime.ranks._ranks
         group.gather = mock.Mock(side_effect=group.gather)
         gathers = group.gather.call_args_list
     sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=0, ignore_eos=True, detokenize=False)
@@ -202,7 +213,7 @@ class Observer:
     def __init__(self, model, attention):
         self.prefills, self.selections, self._position_of = [], [], {}
         model.register_forward_pre_hook(self._before_step, with_kwargs=True)
-        attention._opaque.into = self._noting(attention._opaque.into)
+        attention._backend.attend = self._noting(attention._backend.attend)
 
     def _before_step(self, model, args, kwargs):
         from vllm.forward_context import get_forward_context
@@ -214,16 +225,17 @@ class Observer:
             self.prefills.append([metadata.seq_lens_tensor.tolist(), metadata.context_lens_tensor.tolist()])
 
     def _noting(self, attend):
-        def call(out, tensors):
+        def call(*tensors):
             for position, slots in zip(self._positions, tensors[2].tolist(), strict=True):
                 if min(slots) >= 0:
                     self.selections.append((position + 1, [self._position_of[slot] for slot in slots]))
-            attend(out, tensors)
+            attend(*tensors)
 
         return call
 
 
 def main(checkout, model, mode, dtype):
+    torch.plain_experts = plain_experts
     with tempfile.TemporaryDirectory() as folder, gaudi_stand_in(mode="lazy" if mode == "lazy" else "compile"):
         package = Path(folder, "vllm_gaudi-0.dist-info")
         package.mkdir()

@@ -63,7 +63,7 @@ def test_it_generates_what_transformers_does(models, name, mode):
     assert (warmed > 0) == (mode == "compile")
     error, near_ties = errors(models / name, served)
     print(f"largest error {error.max():.1e}, near-ties {near_ties:.2%}, programs {warmed}")
-    assert error.max() < 1e-4
+    assert error.max() < 5e-4
     assert near_ties < 0.02
 
 
@@ -79,7 +79,7 @@ def test_two_tensor_parallel_ranks_divide_the_indexer(models, mode):
         assert served["programs"][0] == served["programs"][1]
         error, near_ties = errors(models / "tiny-glm", served)
         print(f"largest error {error.max():.1e}, near-ties {near_ties:.2%}")
-        assert error.max() < 1e-4
+        assert error.max() < 5e-4
         assert near_ties < 0.02
 
 

@@ -149,7 +149,9 @@ def test_a_callers_compile_stays_symbolic_and_a_warmed_bucket_compiles_nothing()
         assert counters["stats"]["unique_graphs"] == warmed
         model.check(forward, (4, 1, 5), [1, 1], [4, 15])
     assert counter.frame_count == 2  # prefill and decode
-    assert all(sum(node.op == "call_function" for node in graph.graph.nodes) == 2 for graph in counter.graphs)
+    assert all(
+        sum(node.op == "call_function" for node in graph.graph.nodes) == 4 for graph in counter.graphs
+    )  # two a layer
 
 
 class RankInTurn(Ranks):

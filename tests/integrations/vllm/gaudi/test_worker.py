@@ -202,7 +202,7 @@ def test_tensor_parallel_ranks_shard_by_rows(start, monkeypatch):
     monkeypatch.setenv("DSA_INDEXER_MIN_SAVED_PAIRS", "1000000000000")
     indexer = start(host)._step.indexer
     assert indexer._sharded._min_saved_pairs == 10**12
-    assert (indexer.shard, indexer._ranks.rank, indexer._ranks.size) == ("rows", 1, 2)
+    assert (indexer.shard, indexer.runtime.ranks.rank, indexer.runtime.ranks.size) == ("rows", 1, 2)
 
 
 def test_a_model_without_an_indexer_keeps_the_stock_worker(start):

@@ -1,0 +1,43 @@
+// A thread's registers, shuffles and global accesses.
+
+#pragma once
+
+#include "include/ptx/base.cuh"
+
+template <int COUNT> DEVICE void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// Hides where a global address came from, or the compiler works it out afresh for every use.
+template <class T> DEVICE T* opaque(T* pointer) {
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+DEVICE void prefetch_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
+// Adds the value of the lane `distance` before, if there is one. The shuffle itself says so, which spares a comparison.
+DEVICE int add_earlier_lane(int value, int distance) {
+  asm volatile(
+      "{ .reg .pred real; .reg .s32 earlier; shfl.sync.up.b32 earlier|real, %0, %1, 0, -1; "
+      "@real add.s32 %0, %0, earlier; }"
+      : "+r"(value)
+      : "r"(distance));
+  return value;
+}
+
+// Stores the first `count` of four values, and the first `to_copy` further on as well, unless that is 0. It has no
+// branch, so the compiler can schedule it among the tensor cores' work.
+DEVICE void store_run(float* out, float4 values, int count, bool aligned, int to_copy) {
+  asm volatile(
+      "{ .reg .pred whole, x, y, z, w, copy; setp.ge.s32 whole, %6, 4; setp.gt.and.s32 x, %5, 0, !whole; "
+      "setp.gt.and.s32 y, %5, 1, !whole; setp.gt.and.s32 z, %5, 2, !whole; setp.gt.and.s32 w, %5, 3, !whole; "
+      "setp.gt.s32 copy, %8, 0; @whole st.global.v4.f32 [%0], {%1, %2, %3, %4}; @x st.global.f32 [%0], %1; "
+      "@y st.global.f32 [%0 + 4], %2; @z st.global.f32 [%0 + 8], %3; @w st.global.f32 [%0 + 12], %4; "
+      "@copy st.global.f32 [%7], %1; }" ::"l"(out),
+      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(count), "r"(aligned ? count : 0),
+      "l"(out + to_copy), "r"(to_copy ? count : 0)
+      : "memory");
+}

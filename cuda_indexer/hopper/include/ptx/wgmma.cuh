@@ -1,0 +1,50 @@
+// The tensor cores' warpgroup matrix multiply, and the load of its fragments.
+
+#pragma once
+
+#include "include/ptx/base.cuh"
+
+// Lanes 8i to 8i + 7 name the 16-byte rows of word i. Each lane receives 4 bytes of row lane / 4.
+DEVICE void ldmatrix_x4(uint32_t (&words)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// Keeps the compiler from moving a register's uses across an instruction that writes it in the background.
+DEVICE void wgmma_fence_operand(float (&products)[32]) {
+#pragma unroll
+  for (int i = 0; i < 32; ++i) asm volatile("" : "+f"(products[i])::"memory");
+}
+
+#define FOUR(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+
+// Starts a warpgroup's product of 64 FP8 rows, in registers, with 64 FP8 columns of 128 bytes, in shared memory.
+// As in CUTLASS, no proxy fence follows cp.async's barrier: it would wait for the caller's global stores.
+// Column c keeps its 16-byte chunk i at i ^ (c % 8). Element 4j + 2r + e of a lane's products is that of row
+// lane / 4 + 8r of the warp's 16, and column 8j + 2 * (lane % 4) + e.
+DEVICE void wgmma_async(float (&d)[32], const uint32_t (&rows)[4][4], const void* columns) {
+  constexpr uint64_t SWIZZLED_128 = 1ull << 62 | 64ull << 32 | 1ull << 16;
+  const uint64_t descriptor = SWIZZLED_128 | (shared_address(columns) & 0x3FFFF) >> 4;
+  wgmma_fence_operand(d);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int step = 0; step < 4; ++step)
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
+        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, "
+        "%23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, add, 1, 1; }"
+        : FOUR(d, 0), FOUR(d, 4), FOUR(d, 8), FOUR(d, 12), FOUR(d, 16), FOUR(d, 20), FOUR(d, 24), FOUR(d, 28)
+        : "r"(rows[step][0]), "r"(rows[step][1]), "r"(rows[step][2]), "r"(rows[step][3]), "l"(descriptor + 2 * step),
+          "r"(step));
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+#undef FOUR
+
+// Waits for `products`, after which LATER more were started.
+template <int LATER> DEVICE void wgmma_wait(float (&products)[32]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");
+  wgmma_fence_operand(products);
+}

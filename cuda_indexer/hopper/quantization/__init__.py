@@ -1,0 +1,1 @@
+"""Quantises keys into the cache, and queries into scratch."""

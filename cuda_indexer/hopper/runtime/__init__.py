@@ -1,0 +1,1 @@
+"""Builds the Hopper kernels with NVRTC, and launches them through the CUDA driver."""

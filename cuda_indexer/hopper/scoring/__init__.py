@@ -1,0 +1,1 @@
+"""Scores query rows against paged keys."""

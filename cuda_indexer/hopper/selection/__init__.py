@@ -1,0 +1,1 @@
+"""Selects the exact top k of each row of scores."""

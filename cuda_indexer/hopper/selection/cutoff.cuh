@@ -1,0 +1,188 @@
+// Closes in on a row's cut-off with histograms.
+//
+// Bins of equal width, laid over the scores' own range, nearly always do it in one step. Bins of ordinals take up to
+// three, whatever the scores are.
+
+#pragma once
+
+#include "include/ptx/cluster.cuh"
+#include "include/warps.cuh"
+#include "selection/shared.cuh"
+
+namespace selection {
+
+constexpr int THREAD_BINS = BINS / LEAST_THREADS;
+
+DEVICE void clear_bins() {
+  if (threadIdx.x >= BINS / THREAD_BINS) return;
+  int4* own = reinterpret_cast<int4*>(shared().bins) + threadIdx.x;
+  own[0] = own[BINS / 8] = {};
+}
+
+DEVICE void add_bins(int (&counts)[THREAD_BINS], const int* bins) {
+#pragma unroll
+  for (int i = 0; i < THREAD_BINS; i += 4) {
+    const int4 four = *reinterpret_cast<const int4*>(bins + i);
+    counts[i] += four.x, counts[i + 1] += four.y, counts[i + 2] += four.z, counts[i + 3] += four.w;
+  }
+}
+
+// The bins of two ranks, counted from 1 at the best, in the sum of the blocks' histograms.
+// In a cluster, it overwrites the list's columns.
+DEVICE Range find_bins(int first_rank, int last_rank, int blocks) {
+  __syncthreads();
+  const int lowest = BINS - THREAD_BINS * int(threadIdx.x + 1);
+  int counts[THREAD_BINS] = {}, own = 0;
+  if (lowest >= 0) add_bins(counts, shared().bins + lowest);
+#pragma unroll
+  for (int count : counts) own += count;
+  if (blocks > 1) {
+    // Other blocks' memory is slow, so only the threads that hold a rank will read their bins.
+    int& posted = shared().columns[threadIdx.x];
+    posted = own;
+    cluster_sync();
+#pragma unroll
+    for (int other = 1; other < MOST_BLOCKS; ++other)
+      own += other < blocks && lowest >= 0 ? *map_shared_rank(&posted, blockIdx.y ^ other) : 0;
+  }
+  const Prefix prefix = prefix_in_block(own, shared().warp_sums);
+  const int first = min(first_rank, prefix.total), last = min(last_rank, prefix.total);
+  Range& found = shared().found;  // until it is read, `inside` includes `above`
+  if (prefix.before < last && prefix.before + own >= first) {
+#pragma unroll
+    for (int other = 1; other < MOST_BLOCKS; ++other)
+      if (other < blocks && own) add_bins(counts, map_shared_rank(shared().bins + lowest, blockIdx.y ^ other));
+    int through = prefix.before, top = lowest + THREAD_BINS - 1, bottom = lowest, above = through,
+        reached = through + own;
+#pragma unroll
+    for (int i = THREAD_BINS - 1; i > 0; --i) {
+      through += counts[i];
+      if (through < first) --top, above = through;
+      if (through >= last) ++bottom, reached = min(reached, through);
+    }
+    if (prefix.before < first) found.high = top, found.above = above;
+    if (prefix.before + own >= last) found.low = bottom, found.inside = reached;
+  }
+  sync(blocks);
+  return prefix.total ? Range{found.low, found.high, found.above, found.inside - found.above} : Range{0, 0, 0, 0};
+}
+
+// Counts the scores of a range into bins of ordinals, and notes how near they come to its ends.
+struct OrdinalCounter {
+  int low;
+  uint32_t width;
+  int shift;
+  Gaps gaps = {width, width};
+
+  DEVICE void operator()(float value) {
+    const uint32_t offset = uint32_t(to_ordinal(value)) - low;
+    atomicAdd(&shared().bins[offset <= width ? offset >> shift : BINS], 1);
+    gaps = {min(gaps.low, offset), min(gaps.high, width - offset)};
+  }
+};
+
+DEVICE Gaps least_in_warp(Gaps gaps) {
+  return {__reduce_min_sync(ALL_LANES, gaps.low), __reduce_min_sync(ALL_LANES, gaps.high)};
+}
+
+// Narrows `range` around rank `topk`, among the scores that the blocks' `count_scores` hand to a counter. It stops once
+// `enough` or fewer are inside, or all of those win, or all are equal.
+template <class CountScores>
+DEVICE Range narrow(Range range, int blocks, int topk, int enough, CountScores count_scores) {
+  for (int level = 0;; ++level) {
+    const uint32_t width = uint32_t(range.high) - range.low;
+    const int shift = max(32 - __clz(width) - BIN_BITS, 0);
+    Gaps& posted = shared().gaps[level % 2];  // another block may still read the last level's
+    if (threadIdx.x == 0) posted = {width, width};
+    clear_bins();
+    __syncthreads();
+    OrdinalCounter counter = {range.low, width, shift};
+    count_scores(counter);
+    Gaps gaps = least_in_warp(counter.gaps);
+    if (lane_index() == 0) atomicMin(&posted.low, gaps.low), atomicMin(&posted.high, gaps.high);
+    const Range bin = find_bins(topk - range.above, topk - range.above, blocks);
+    if (bin.inside == 0) return {range.low, range.high, range.above, 0};
+
+    gaps = least_in_warp(blocks > 1 ? *map_shared_rank(&posted, lane_index() & (blocks - 1)) : posted);
+    const uint32_t start = uint32_t(bin.low) << shift, last = start + ((1u << shift) - 1);
+    range = {int(range.low + max(start, gaps.low)), int(range.low + min(last, width - gaps.high)),
+             range.above + bin.above, bin.inside};
+    if (range.inside <= enough || range.above + range.inside <= topk || range.low == range.high) return range;
+  }
+}
+
+// Bins of equal width. Whatever its ends, a higher score never gets a lower bin, and NaN gets the first.
+struct Ruler {
+  static constexpr int LAST_BYTE = 4 * BINS - 1;  // it measures in bytes of the bins, which spares a shift
+  float origin, length, reciprocal;
+
+  DEVICE Ruler(int low, int high, float stretch = 1)
+      : origin(from_ordinal(low)), length(stretch * (from_ordinal(high) - origin)), reciprocal(__fdividef(1, length)) {}
+
+  DEVICE int bin(float value) const {
+    // From 2^23 on, a float's last bit counts ones.
+    return (__float_as_int(fmaf(__saturatef((value - origin) * reciprocal), LAST_BYTE, 1 << 23)) & LAST_BYTE) / 4;
+  }
+
+  // The ordinals that some bins hold, with a little to spare for rounding.
+  DEVICE Range ordinals(Range bins) const {
+    const auto edge = [&](float byte) { return fmaf(byte * (1.0f / LAST_BYTE), length, origin); };
+    const float low = edge(4 * bins.low - 0.55f), high = edge(4 * bins.high + 3.55f);
+    const bool ordered = low <= high;
+    return {ordered && bins.low > 0 ? to_ordinal(low) : -INFINITE,
+            ordered && bins.high < BINS - 1 ? to_ordinal(high) : INFINITE, bins.above, bins.inside};
+  }
+};
+
+// Clears the bins, and lays them over `stretch` times the range of some of the block's spans' scores. Only the warps
+// that are `loaded` have one.
+DEVICE Ruler lay_bins(const Span& span, bool loaded, float stretch) {
+  clear_bins();
+  int low = INFINITE, high = -INFINITE;
+  if (loaded) {
+    float least = from_ordinal(low), most = from_ordinal(high);
+#pragma unroll
+    for (int i = 0; i < 32; i += 8) least = fminf(least, span.values[i]), most = fmaxf(most, span.values[i]);
+    low = __reduce_min_sync(ALL_LANES, to_ordinal(least)), high = __reduce_max_sync(ALL_LANES, to_ordinal(most));
+  }
+  if (lane_index() == 0) shared().warp_lows[threadIdx.x / 32] = low, shared().warp_highs[threadIdx.x / 32] = high;
+  __syncthreads();
+  const int warp = lane_index() & (blockDim.x / 32 - 1);
+  return Ruler(__reduce_min_sync(ALL_LANES, shared().warp_lows[warp]),
+               __reduce_max_sync(ALL_LANES, shared().warp_highs[warp]), stretch);
+}
+
+// Narrows `range`, whose scores are all in `list`, to the one of rank `topk`, unless too many are close to it.
+// The bins must be clear.
+DEVICE Range find_in_list(Range range, Scores list, int topk) {
+  int above = range.above;
+  Scores few = list;
+  if (list.count > FEW) {
+    const Ruler ruler(range.low, range.high);
+    if (threadIdx.x == 0) shared().few_count = 0;
+    visit(list, [&](int, float value) { atomicAdd(&shared().bins[ruler.bin(value)], 1); });
+    const Range bin = find_bins(topk - above, topk - above, 1);
+    if (bin.inside > FEW) return range;
+    visit(list, [&](int, float value) {
+      if (ruler.bin(value) == bin.low) shared().few[atomicAdd(&shared().few_count, 1)] = value;
+    });
+    above += bin.above, few = {shared().few, bin.inside};
+    __syncthreads();
+  }
+  // Each warp holds them all, and ranks some.
+  static_assert(FEW == 2 * 32);
+  const int lane = lane_index();
+  const float nan = __int_as_float(NOT_A_NUMBER);
+  const float one = lane < few.count ? few.values[lane] : nan,
+              other = lane + 32 < few.count ? few.values[lane + 32] : nan;
+#pragma unroll 1
+  for (int i = warp_index(); i < few.count; i += blockDim.x / 32) {
+    const float own = few.values[i];
+    const int better = above + warp_sum((one > own) + (other > own)), tied = warp_sum((one == own) + (other == own));
+    if (better < topk && topk <= better + tied) shared().found = {to_ordinal(own), to_ordinal(own), better, tied};
+  }
+  __syncthreads();
+  return shared().found;
+}
+
+}  // namespace selection

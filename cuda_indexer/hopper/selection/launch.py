@@ -1,0 +1,47 @@
+"""Defines the kernels of selection.cu."""
+
+from typing import Annotated, NamedTuple
+
+from dsa_indexer.cuda.hopper.runtime.build import Build, Int32, Int64, Kernel
+
+LIST = 4096  # scores near the cut-off that a block can hold; also the largest k
+SAMPLE_STRIDE = 16  # the scorers copy one score in this many to a row's sample
+SPAN = 1024  # scores that a warp holds at once
+MOST_BLOCKS = 8  # in a cluster
+LEAST_THREADS, MOST_THREADS = 256, 1024
+
+
+class Arguments(NamedTuple):
+    scores: Annotated[int, "float*"]  # with several windows, `depth` positions and `depth` scores precede each row
+    visible: Annotated[int, "const int*"]
+    out: Annotated[int, "int*"]
+    score_stride: Int64
+    out_row_stride: Int64
+    out_column_stride: Int64
+    first_key: Int32
+    stop_key: Int32
+    topk: Int32
+    depth: Int32
+    bitmap_words: Int32
+    sample_start: Int32  # from a row's first score; the carried scores' sample precedes it
+    keys: Int32  # in all the windows; a row that claims more is cut to these
+    scores_out: Annotated[int, "float*"]  # these three are for SELECT_WITH_SCORES alone
+    scores_out_row_stride: Int64
+    scores_out_column_stride: Int64
+
+
+SELECT_BEST = Kernel("select_best", Arguments)
+SELECT_WITH_SCORES = Kernel("select_with_scores", Arguments)
+
+BUILD = Build(
+    "selection",
+    {
+        "LIST": LIST,
+        "SAMPLE_STRIDE": SAMPLE_STRIDE,
+        "SPAN": SPAN,
+        "MOST_BLOCKS": MOST_BLOCKS,
+        "LEAST_THREADS": LEAST_THREADS,
+        "MOST_THREADS": MOST_THREADS,
+    },
+    (SELECT_BEST, SELECT_WITH_SCORES),
+)
