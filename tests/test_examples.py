@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from dsa_indexer.scripts.tiny_model import write_tiny_model
 from tests.scripts.launcher.machine import free_address
 from tests.support.paths import ROOT
 
@@ -18,9 +19,12 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_example_runs(name, tmp_path):
     (tmp_path / "example.py").write_text(EXAMPLES[name])
+    if "from_pretrained" in EXAMPLES[name]:
+        write_tiny_model("tiny-glm", tmp_path / "model", fp8=False)
     port = free_address().rpartition(":")[2]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     command = [sys.executable, *(launcher if "torchrun" in EXAMPLES[name] else []), "example.py"]

@@ -15,8 +15,15 @@ ON_THE_STAND_IN = [
 ]
 
 
-@pytest.mark.parametrize("where", backends.ALL)
-@pytest.mark.parametrize("case", CASES)
+SLOW_WHEN_INTERPRETED = ("serving.memory_stays_in_budget", "selection.ties_go_to_lower_positions")
+
+
+def on(case, where):
+    slow = [pytest.mark.slow] if where is backends.INTERPRETER and case in SLOW_WHEN_INTERPRETED else []
+    return pytest.param(case, *where.values, id=f"{case}-{where.id}", marks=[*where.marks, *slow])
+
+
+@pytest.mark.parametrize(("case", "where"), [on(case, where) for case in CASES for where in backends.ALL])
 def test_case(case, where):
     run(case, where)
 

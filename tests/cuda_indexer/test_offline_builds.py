@@ -30,7 +30,9 @@ def build(*arguments):
     return json.loads(result.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY_KIB)
+@pytest.mark.parametrize(
+    "capability", [each if each == 80 else pytest.param(each, marks=pytest.mark.slow) for each in SHARED_MEMORY_KIB]
+)
 def test_every_kernel_compiles_and_fits(capability):
     kernels = build(capability)
     assert {kernel["name"] for kernel in kernels} == KERNELS
@@ -38,6 +40,7 @@ def test_every_kernel_compiles_and_fits(capability):
     assert any(kernel["fp8"] for kernel in kernels) == (capability > 80)
 
 
+@pytest.mark.slow
 def test_warmup_reaches_every_specialisation():
     counts = build(90, "serve")
     assert counts["served"] == counts["warmed"] == counts["announced"] >= len(KERNELS)
