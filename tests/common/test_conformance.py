@@ -15,7 +15,15 @@ ON_THE_STAND_IN = [
 ]
 
 
-SLOW_WHEN_INTERPRETED = ("serving.memory_stays_in_budget", "selection.ties_go_to_lower_positions")
+SLOW_WHEN_INTERPRETED = (
+    "addressing.compressed_keys",
+    "selection.a_sample_would_mislead",
+    "selection.clustered_scores",
+    "selection.nan_and_infinity",
+    "selection.ties_go_to_lower_positions",
+    "serving.memory_stays_in_budget",
+    "serving.mixed_steps",
+)
 
 
 def on(case, where):

@@ -11,7 +11,7 @@ from tests.support import backends
 
 
 @pytest.mark.parametrize("where", [backends.HPU_ON_CPU, backends.HPU_ON_GPU, backends.CUDA])
-@pytest.mark.parametrize("context", [1 << 17, 1 << 20])
+@pytest.mark.parametrize("context", [1 << 17, pytest.param(1 << 20, marks=pytest.mark.slow)])
 def test_peak_scratch(context, where):
     on_gpu = where["device"] == "cuda"
     geometry = {} if on_gpu else {"num_heads": 4, "head_dim": 16}

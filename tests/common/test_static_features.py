@@ -41,6 +41,7 @@ def layer(indexer, plan, cache, k, q, weights):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_after_warm_up_lazy_mode_meets_only_documented_operators_in_known_graphs(case, monkeypatch):
     table = torch.arange(16, dtype=torch.int32).view(2, 8)

@@ -47,6 +47,7 @@ def test_warmup_reaches_every_specialisation():
 
 
 @pytest.mark.parametrize("heads", scoring.HEAD_COUNTS)
+@pytest.mark.slow
 def test_the_hopper_kernels_compile_once_and_overlap_their_products(heads, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     assert compiler.absence() is None

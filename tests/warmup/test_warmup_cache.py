@@ -253,6 +253,7 @@ def test_a_second_process_starts_without_compiling(device, tmp_path, capsys, mon
         program = [sys.executable, "-m", "dsa_indexer.scripts", *flags]
         return json.loads(subprocess.run(program, capture_output=True, check=True).stdout)
 
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))  # as in this process, which verifies
     cold, warm = start(), start()
     assert cold["new_files"] >= cold["graphs"] > 0
     assert warm["new_files"] == 0

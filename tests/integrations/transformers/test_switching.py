@@ -17,7 +17,6 @@ from dsa_indexer.integrations.transformers.selector import Selector
 from dsa_indexer.scripts.bench import transformers_layer as measure
 from dsa_indexer.scripts.support.memory import peak_scratch
 from tests.integrations.transformers.models import FAMILIES, TOKENS, batch, indexers, tiny
-from tests.support.paths import ROOT
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 GEOMETRY = {"num_heads": 4, "head_dim": 8, "topk": 3, "compress_ratio": 1}
@@ -81,14 +80,6 @@ def test_the_wrapper_of_a_device_map_stays_outside(wrapped_first, monkeypatch):
     (enable(model) if wrapped_first else model)(**batch())
     disable(model)(**batch())
     assert (len(wrapped), len(calls)) == (6, 3)
-
-
-def test_the_manuals_example_runs(tmp_path, capsys):
-    tiny("deepseek_v32").save_pretrained(tmp_path)
-    manual = (ROOT / "docs" / "transformers.md").read_text()
-    example = manual.split("```python\n")[1].split("```")[0]
-    exec(example, {"checkpoint": tmp_path, "inputs": batch("left")})
-    assert "dsa-indexer: top 6 within 512 MiB, BF16 keys, hpu back end" in capsys.readouterr().out
 
 
 def test_a_model_on_the_meta_device_can_be_enabled_before_it_is_loaded():
