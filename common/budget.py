@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from dsa_indexer.intmath import pow2_ceil
+
 BUDGET_VARIABLE = "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB"
 DEFAULT_BUDGET_MB = 512
 MAX_BUDGET_MB = 1 << 20
@@ -65,7 +67,7 @@ class Budget:
 
     def how_many_fit(self, purpose: str, each: int, least: int = 1, fixed: int = 0) -> int:
         """The largest power of two of items of `each` bytes that fit beside `fixed` bytes."""
-        least = 1 << (least - 1).bit_length()
+        least = pow2_ceil(least)
         count = (self.bytes - fixed) // each
         if count < least:
             raise self.too_small(purpose, fixed + least * each + 1)

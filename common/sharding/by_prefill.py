@@ -51,8 +51,8 @@ class PrefillSharded(Sharded):
         self._substeps = Substeps(inner, config, budget.part(SUBSTEP_SHARE), query_bytes(config) + 16 * config.topk)
         self._whole: tuple[Backend, WholeContext] | None = None
         if interleave is not None:
-            unsharded = context.make_backend(derived(config, max_num_seqs=2), budget.part(WHOLE_CONTEXT_SHARE))
             room = budget.part(WHOLE_CONTEXT_SHARE)
+            unsharded = context.make_backend(derived(config, max_num_seqs=2), room)
             self._whole = (
                 unsharded,
                 WholeContext(config, self.platform, self.ranks, self.key_shard, room, self.traits.name),

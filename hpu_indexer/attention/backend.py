@@ -8,7 +8,7 @@ from dsa_indexer.config import IndexerConfig
 from dsa_indexer.hpu.attention.programs import attend_tile, row_bytes
 from dsa_indexer.hpu.opaque import Opaque
 from dsa_indexer.hpu.runner import Tensors, choose_runner
-from dsa_indexer.intmath import pow2_ceil
+from dsa_indexer.intmath import pow2_ceil, pow2_ladder
 from dsa_indexer.latent_format import AttentionShape
 from dsa_indexer.planning.rows import iota, own_copy
 from dsa_indexer.platforms import Platform
@@ -26,8 +26,7 @@ class HpuAttention(AttentionBackend):
         self._opaque = Opaque(self._attend)
 
     def warmup_tokens(self, q_dtype: torch.dtype, latents: torch.Tensor, token_totals: list[int]) -> list[int]:
-        most = self._config.max_num_batched_tokens
-        totals = {*token_totals, *(min(1 << power, most) for power in range(pow2_ceil(most).bit_length()))}
+        totals = {*token_totals, *pow2_ladder(self._config.max_num_batched_tokens)}
         if not self._platform.on_gaudi:  # there, the copies in and out of a tile compile for each total
             totals = {min(total, self._tallest(q_dtype, latents.dtype)) for total in totals}
         return sorted(totals)

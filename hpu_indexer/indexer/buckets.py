@@ -11,7 +11,7 @@ from dsa_indexer.backend import Padding
 from dsa_indexer.budget import Budget
 from dsa_indexer.config import IndexerConfig, decode_tokens, max_blocks, max_keys
 from dsa_indexer.hpu.indexer.footprint import Footprint, TileShape
-from dsa_indexer.intmath import ceil_div, pow2_ceil, round_up
+from dsa_indexer.intmath import ceil_div, pow2_ceil, pow2_ladder, round_up
 
 Tile = tuple[TileShape, tuple[int, ...]]
 """A shape, and the spans of keys that it sweeps one after another."""
@@ -30,10 +30,7 @@ class Buckets(Padding):
     def __init__(self, config: IndexerConfig, budget: Budget, max_product_bytes: int | None) -> None:
         self._budget, usable = budget, budget.usable_bytes
         self.footprint = Footprint(config, usable, max_product_bytes or usable)
-        self.token_totals = [
-            min(1 << power, config.max_num_batched_tokens)
-            for power in range(pow2_ceil(config.max_num_batched_tokens).bit_length())
-        ]
+        self.token_totals = pow2_ladder(config.max_num_batched_tokens)
         self.table_shapes = _table_shapes(config.max_num_seqs, max_blocks(config))
         self._ladder = self._span_ladder()
         self.widest_span = self._ladder[-1]

@@ -1,4 +1,4 @@
-"""Tiny random models, and the inputs that the tests give them."""
+"""Builds tiny random models, and finds their indexers."""
 
 from importlib import metadata
 from typing import Any

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dsa_indexer.checks import Unavailable
-from dsa_indexer.families.model_config import PRESETS
+from dsa_indexer.families.model_config import is_preset
 from dsa_indexer.scripts.launcher import cards
 from dsa_indexer.scripts.launcher.buckets import BUCKET_FILE_VARIABLE, add_buckets
 from dsa_indexer.scripts.launcher.console import Console
@@ -94,7 +94,7 @@ def _fill_for_server(settings: Settings, directory: Path, environ: Mapping[str, 
 def _indexer_warmup(settings: Settings, directory: Path, environ: Mapping[str, str], console: Console) -> Launch:
     """A new process, since Gaudi's bridge reads its variables on import."""
     cache_environment(directory)  # refuses a bad path before the bucket file is written there
-    if settings.model.lower() not in PRESETS and not read_model(settings, environ, console).has_indexer:
+    if not is_preset(settings.model) and not read_model(settings, environ, console).has_indexer:
         console.obstacle(f"{settings.model} has no indexer to warm; -S warms the whole server")
     for letter in SERVER_ONLY_FLAGS:
         if letter in settings.given:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dsa_indexer.families.model_config import HUB_ID, MAX_CONFIG_BYTES, PRESETS, model_fields
+from dsa_indexer.families.model_config import HUB_ID, MAX_CONFIG_BYTES, is_preset, model_fields
 from dsa_indexer.scripts import tiny_model
 from dsa_indexer.scripts.launcher.extra_args import ExtraArgs
 
@@ -47,7 +47,7 @@ class ModelFiles:
         """The most tokens that vLLM derives from the config."""
         if self._name in tiny_model.FAMILIES and not Path(self._name).exists():
             return tiny_model.MAX_POSITIONS
-        if self._name.lower() in PRESETS and not Path(self._name).exists():
+        if is_preset(self._name):
             return int(model_fields(self._name)[0]["max_model_len"])
         config = self.config or {}
         text = config["text_config"] if isinstance(config.get("text_config"), Mapping) else config

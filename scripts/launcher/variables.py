@@ -75,7 +75,7 @@ def add_plugin(variables: Variables) -> bool:
 
 def add_device_variables(variables: Variables, settings: Settings, on_fork: bool) -> None:
     """Those that the indexer's own warmup must share with the server."""
-    variables.default("PT_HPU_LAZY_MODE", "1" if on_fork else "0")  # the mode that each is tested in
+    variables.default("PT_HPU_LAZY_MODE", "1" if on_fork else "0")  # the mode that Intel tests each in
     if settings.scratch_mb:
         variables.for_flag("M", BUDGET_VARIABLE, str(settings.scratch_mb))
 

@@ -8,6 +8,7 @@ import torch
 from dsa_indexer.checks import FP8
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.cuda.hopper.runtime.build import Build, Grid, Int32, Int64, Kernel
+from dsa_indexer.intmath import ceil_div
 from dsa_indexer.key_format import MIN_AMAX
 
 if TYPE_CHECKING:
@@ -122,4 +123,4 @@ class Quantizer:
 
 @functools.lru_cache(maxsize=1024)
 def _grid(vectors: int) -> Grid:
-    return Grid(-(-vectors * LANES // THREADS), 1, THREADS)
+    return Grid(ceil_div(vectors * LANES, THREADS), 1, THREADS)
