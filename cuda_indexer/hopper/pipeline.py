@@ -72,22 +72,22 @@ class HopperPipeline(Pipeline):
                     if scored:  # directly before selection, which then reads `visible` without waiting
                         self.scorer.score(launcher, step, launch, queries, span, unscored, scores, stride, sample_start)
                     arguments = selection.Arguments(
-                        scores=scores,
-                        visible=step.visible.data_ptr() + 4 * first_row,
-                        out=out.data_ptr() + 4 * first_row * out_strides[0],
-                        score_stride=stride,
-                        out_row_stride=out_strides[0],
-                        out_column_stride=out_strides[1],
-                        first_key=first_key,
-                        stop_key=span[1],
-                        topk=topk,
-                        depth=carried // 2,
-                        bitmap_words=bitmap_words,
-                        sample_start=sample_start,
-                        keys=keys,
-                        scores_out=scores_address + 4 * first_row * scores_strides[0],
-                        scores_out_row_stride=scores_strides[0],
-                        scores_out_column_stride=scores_strides[1],
+                        scores,
+                        step.visible.data_ptr() + 4 * first_row,
+                        out.data_ptr() + 4 * first_row * out_strides[0],
+                        stride,  # score_stride
+                        out_strides[0],  # out_row_stride
+                        out_strides[1],  # out_column_stride
+                        first_key,
+                        span[1],  # stop_key
+                        topk,
+                        carried // 2,  # depth
+                        bitmap_words,
+                        sample_start,
+                        keys,
+                        scores_address + 4 * first_row * scores_strides[0],  # scores_out
+                        scores_strides[0],  # scores_out_row_stride
+                        scores_strides[1],  # scores_out_column_stride
                     )
                     launcher.launch(kernel, grid, arguments)
         if stop_row < out.shape[0]:

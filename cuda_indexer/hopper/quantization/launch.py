@@ -76,19 +76,19 @@ class Quantizer:
     ) -> None:
         rows, (row_stride, dim_stride) = k.shape[0], k.stride()
         arguments = KeyArguments(
-            k=k.data_ptr(),
-            slots=slots.data_ptr(),
-            keys=keys.data_ptr(),
-            scales=scales.data_ptr(),
-            row_stride=row_stride,
-            dim_stride=dim_stride,
-            key_page_stride=keys.stride()[0],
-            scale_page_stride=scales.stride()[0],
-            rows=rows,
-            capacity=scales.numel(),
-            page_keys=self._page_keys,
-            format=FORMATS[k.dtype],
-            power_of_two=self._power_of_two,
+            k.data_ptr(),
+            slots.data_ptr(),
+            keys.data_ptr(),
+            scales.data_ptr(),
+            row_stride,
+            dim_stride,
+            keys.stride()[0],  # key_page_stride
+            scales.stride()[0],  # scale_page_stride
+            rows,
+            scales.numel(),  # capacity
+            self._page_keys,
+            FORMATS[k.dtype],  # format
+            self._power_of_two,
         )
         launcher.launch(STORE_KEYS, _grid(rows), arguments)
 
@@ -103,19 +103,19 @@ class Quantizer:
         if ready and q.is_contiguous() and weights.is_contiguous():
             return q_address, weight_address
         arguments = QueryArguments(
-            q=q_address,
-            weights=weight_address,
-            q_out=space,
-            weights_out=space + rows * self._q_bytes,
-            row_stride=q_strides[0],
-            head_stride=q_strides[1],
-            dim_stride=q_strides[2],
-            weight_row_stride=weight_strides[0],
-            weight_head_stride=weight_strides[1],
-            rows=rows,
-            format=FORMATS[q_dtype],
-            weight_format=FORMATS[weight_dtype],
-            power_of_two=self._power_of_two,
+            q_address,
+            weight_address,  # weights
+            space,  # q_out
+            space + rows * self._q_bytes,  # weights_out
+            q_strides[0],  # row_stride
+            q_strides[1],  # head_stride
+            q_strides[2],  # dim_stride
+            weight_strides[0],  # weight_row_stride
+            weight_strides[1],  # weight_head_stride
+            rows,
+            FORMATS[q_dtype],  # format
+            FORMATS[weight_dtype],  # weight_format
+            self._power_of_two,
         )
         launcher.launch(QUANTIZE_QUERIES, _grid(rows * self._heads), arguments)
         return arguments.q_out, arguments.weights_out

@@ -101,25 +101,25 @@ class Scorer:
         for row in range(0, rows, most_rows):
             offset = 4 * (first_row + row)
             arguments = Arguments(
-                q=q + row * self._q_bytes,
-                weights=weights + row * self._weight_bytes,
-                request_ids=step.request_ids.data_ptr() + offset,
-                visible=step.visible.data_ptr() + offset,
-                block_table=table.data_ptr(),
-                keys=key_address,
-                scales=scale_address,
-                out=out + 4 * row * out_stride,
-                table_size=requests * width,
-                table_width=width,
-                key_page_stride=key_stride,
-                scale_page_stride=scale_stride,
-                out_stride=out_stride,
-                pages=pages.shape[0],
-                page_keys=self._page_keys,
-                rows=min(rows - row, most_rows),
-                first_key=keys[0],
-                stop_key=keys[1],
-                unscored=unscored,
-                sample_start=sample_start,
+                q + row * self._q_bytes,
+                weights + row * self._weight_bytes,
+                step.request_ids.data_ptr() + offset,
+                step.visible.data_ptr() + offset,
+                table.data_ptr(),  # block_table
+                key_address,  # keys
+                scale_address,  # scales
+                out + 4 * row * out_stride,
+                requests * width,  # table_size
+                width,  # table_width
+                key_stride,  # key_page_stride
+                scale_stride,  # scale_page_stride
+                out_stride,
+                pages.shape[0],
+                self._page_keys,
+                min(rows - row, most_rows),
+                keys[0],  # first_key
+                keys[1],  # stop_key
+                unscored,
+                sample_start,
             )
             launcher.launch(kernel, grid, arguments)
