@@ -78,7 +78,7 @@ class SparseAttention:
         tokens = q.shape[0]
         checks.tensor("slots", slots, (tokens, self._topk), (torch.int32,), device)
         if out is None:
-            out = torch.empty((tokens, shape.num_heads, shape.latent_dim), dtype=q.dtype, device=device)
+            out = self._platform.new_result((tokens, shape.num_heads, shape.latent_dim), q.dtype)
         else:
             _check_output("out", out, (tokens, shape.num_heads, shape.latent_dim), q.dtype, device)
         if lse_out is not None:

@@ -81,8 +81,10 @@ def split_views(config: IndexerConfig, tensors: tuple[torch.Tensor, ...]) -> tup
 
 
 def write_slots(pages: torch.Tensor, slots: torch.Tensor, values: torch.Tensor) -> None:
-    """Writes into [blocks, keys a block, ...] in place. Flattening strided pages would copy them."""
-    if pages.is_contiguous():
+    """Writes into [slots, ...] or [blocks, keys a block, ...] in place. Flattening strided pages would copy them."""
+    if pages.ndim == values.ndim:
+        pages.index_copy_(0, slots.long(), values)
+    elif pages.is_contiguous():
         pages.flatten(0, 1).index_copy_(0, slots.long(), values)
     else:
         pages[slots // pages.shape[1], slots % pages.shape[1]] = values

@@ -51,10 +51,13 @@ def choose_device(device: str | torch.device) -> tuple[torch.device, str]:
     return chosen, f"{kind} was asked for"
 
 
-def platform_for(device: torch.device) -> Platform:
+def choose_platform(device: str | torch.device | Platform) -> tuple[Platform, str]:
     from dsa_indexer.hpu import gaudi
 
-    return gaudi.GaudiPlatform(device, gaudi.is_lazy()) if gaudi.drives(device) else Platform(device)
+    if isinstance(device, Platform):  # the estimate traces programs for a card that is not there
+        return device, f"{device.chip()} was asked for"
+    chosen, reason = choose_device(device)
+    return gaudi.GaudiPlatform(chosen, gaudi.is_lazy()) if gaudi.drives(chosen) else Platform(chosen), reason
 
 
 def choose_backend(name: str, device: torch.device, compile: bool | None, emulate_fp8: bool) -> BackendChoice:

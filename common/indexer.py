@@ -21,7 +21,7 @@ from dsa_indexer.planning.device import plan_from_block_list, plan_from_lengths,
 from dsa_indexer.planning.host import checked_step, plan_from_host
 from dsa_indexer.planning.plan import Plan, refresh
 from dsa_indexer.planning.rows import first_rows
-from dsa_indexer.platforms import inference, without_autocast
+from dsa_indexer.platforms import Platform, inference, without_autocast
 from dsa_indexer.runtime import Runtime, assemble
 from dsa_indexer.sharding.base import HostArguments
 from dsa_indexer.sharding.options import ShardOptions
@@ -48,7 +48,7 @@ class Indexer:
     def __init__(
         self,
         config: IndexerConfig,
-        device: str | torch.device = "auto",
+        device: str | torch.device | Platform = "auto",
         backend: str = "auto",
         *,
         validate: bool = False,
@@ -63,8 +63,8 @@ class Indexer:
         if not isinstance(config, IndexerConfig):
             raise TypeError(f"config must be an IndexerConfig, got {type(config).__name__}")
         self.config = config
-        chosen, why_device = dispatch.choose_device(device)
-        self.device: torch.device = chosen
+        platform, why_device = dispatch.choose_platform(device)
+        self.device: torch.device = platform.device
         ranks: Ranks | None = group if group is None or isinstance(group, Ranks) else GroupRanks(group)
         options = ShardOptions(shard, interleave, min_saved_pairs)
         budget = self._budget(share_scratch_with)
@@ -72,7 +72,7 @@ class Indexer:
             facts.update(dataclasses.asdict(config), **options._asdict(), validate=validate)
             checks.choice("validate", validate, (True, False))
             choice = dispatch.choose_backend(backend, self.device, compile, emulate_fp8)
-            assembled = assemble(config, choice, dispatch.platform_for(self.device), budget, ranks, options)
+            assembled = assemble(config, choice, platform, budget, ranks, options)
             traits = assembled.backend.traits
             facts.update(backend=traits.name, fp8_max=traits.fp8_max)
         self._backend: Backend = assembled.backend

@@ -47,3 +47,19 @@ class AttentionShape(NamedTuple):
         values, scales, rotary = rows.split((self.latent_dim, 4 * groups, 2 * self.rope_dim), 1)
         values = values.view(FP8).float().view(-1, groups, SCALE_GROUP).mul_(scales.view(torch.float32)[..., None])
         return torch.cat((values.flatten(1).to(dtype), rotary.view(torch.bfloat16).to(dtype)), 1)
+
+
+class LayerShape(NamedTuple):
+    """One rank's share of a latent attention layer, before the key projection is absorbed."""
+
+    num_heads: int
+    nope_dim: int  # the part of a query or key that is not rotated
+    rope_dim: int
+    latent_dim: int
+    value_dim: int
+    scale: float
+    dtype: torch.dtype
+
+    @property
+    def absorbed(self) -> AttentionShape:
+        return AttentionShape(self.num_heads, self.latent_dim, self.rope_dim, self.scale)

@@ -81,7 +81,7 @@ class LayerArguments:
     ) -> torch.Tensor:
         """The corner of `out` that has this shape, [rows, columns] or [rows, groups, columns]; or a new tensor."""
         if out is None:
-            return torch.empty(shape, dtype=dtype, device=self._device)
+            return self._backend.platform.new_result(shape, dtype)
         given = out.shape if isinstance(out, torch.Tensor) else ()
         if given == shape and out.dtype == dtype and out.device == self._device and out.is_contiguous():
             return out

@@ -1,10 +1,11 @@
 """Everything that touches `habana_frameworks`. It is imported on use, since most machines lack it."""
 
 import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,14 +13,25 @@ from dsa_indexer.checks import FP8
 from dsa_indexer.key_format import E4M3_MAX
 from dsa_indexer.platforms import Platform
 
-# Gaudi 2 gives e4m3's top exponent to infinity and NaN.
-FP8_MAX_BY_CHIP = {"GAUDI2": 240.0, "GAUDI3": E4M3_MAX}
 COMPILE_BACKEND = "hpu_backend"
+
+
+class Chip(NamedTuple):
+    fp8_max: float
+    sram_bytes: int
+
+
+# Gaudi 2 gives e4m3's top exponent to infinity and NaN.
+CHIPS = {"GAUDI2": Chip(240.0, 48 << 20), "GAUDI3": Chip(E4M3_MAX, 96 << 20)}
+
+
+def family(chip_name: str) -> str | None:
+    """Its key in `CHIPS`. Variants add a letter, as in GAUDI2C."""
+    return next((name for name in CHIPS if chip_name.startswith(name)), None)
 
 
 @dataclass(frozen=True)
 class GaudiPlatform(Platform):
-    lazy: bool
     on_gaudi = True
 
     def chip(self) -> str:
@@ -28,12 +40,52 @@ class GaudiPlatform(Platform):
     def synchronize(self) -> None:
         synchronize()
 
+    def is_capturing(self) -> bool:
+        return self.lazy and bool(_hpu().is_current_stream_capturing())
+
     def flush(self) -> None:
+        # An HPU graph keeps, for good, each tensor that one of its recipes makes and another updates in place.
+        if self.lazy and not self.is_capturing():
+            mark_step()
+
+    def before_collective(self) -> None:
         if self.lazy:
             mark_step()
 
+    def new_result(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """An operator's output. An empty tensor would be an input of its recipe, which an HPU graph keeps."""
+        return torch.arange(1, dtype=torch.int32, device=self.device).new_zeros(shape, dtype=dtype)
+
+    def fp8_max(self) -> float:
+        if not (name := family(self.chip())):
+            raise ValueError(f"cache_dtype 'fp8' needs one of {', '.join(CHIPS)}, got {self.chip()!r}; use 'bf16'")
+        return CHIPS[name].fp8_max
+
     def to_fp8(self, values: torch.Tensor) -> torch.Tensor:
-        return cast_to_fp8(values)
+        return torch.ops.hpu.cast_to_fp8_v2(values, None, False, False, FP8)[0]
+
+    def on_chip_bytes(self, compiled: bool) -> int | None:
+        """Half of the SRAM, so that one piece is read while the next is made. Lazy mode pays for each operator."""
+        name = family(self.chip())
+        return CHIPS[name].sram_bytes // 2 if compiled and name and not self.lazy else None
+
+    def operand(self, values: torch.Tensor) -> torch.Tensor:
+        return values
+
+    def products(self, q: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        if q.dtype == FP8:
+            return torch.ops.hpu.fp8_gemm_v2(q, False, keys, True, None, torch.bfloat16)
+        return super().products(q, keys)
+
+    def fused_attention(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None, scale: float, causal: bool
+    ) -> torch.Tensor:
+        """With the accurate softmax: vllm-gaudi's `fast` one has given wrong rows in deep layers."""
+        from habana_frameworks.torch.hpex.kernels import FusedSDPA
+
+        size = max(q.shape[3], v.shape[3])  # the kernel takes one
+        padded = (torch.nn.functional.pad(x, (0, size - x.shape[3])) if x.shape[3] < size else x for x in (q, k, v))
+        return FusedSDPA.apply(*padded, bias, 0.0, causal, scale, "None", True, None, "right")[..., : v.shape[3]]
 
 
 def _hpu() -> Any:
@@ -51,6 +103,13 @@ def is_available() -> bool:
     return _is_installed() and bool(_hpu().is_available())
 
 
+def prepare_collectives() -> None:
+    """Where the bridge is installed, registers HCCL and lets HPU graphs capture it, as vllm-gaudi does."""
+    if _is_installed():
+        os.environ.setdefault("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")
+        import habana_frameworks.torch.distributed.hccl  # noqa: F401
+
+
 def absence() -> str:
     return "it finds no card" if _is_installed() else "it is not installed"
 
@@ -65,14 +124,6 @@ def drives(device: torch.device) -> bool:
 
 def chip() -> str:
     return str(_hpu().get_device_name())
-
-
-def fp8_max() -> float:
-    name = chip()
-    for family, maximum in FP8_MAX_BY_CHIP.items():
-        if name.startswith(family):  # variants add a letter, as in GAUDI2C
-            return maximum
-    raise ValueError(f"cache_dtype 'fp8' needs one of {', '.join(FP8_MAX_BY_CHIP)}, got {name!r}; use 'bf16'")
 
 
 def is_lazy() -> bool:
@@ -115,12 +166,3 @@ def as_hpu_graph(function: Callable[..., Any]) -> Callable[..., Any]:
 
     # With the tensor cache, each graph would keep its temporaries for good, far beyond the budget.
     return _hpu().wrap_in_hpu_graph(Program(), disable_tensor_cache=True)
-
-
-def cast_to_fp8(values: torch.Tensor) -> torch.Tensor:
-    return torch.ops.hpu.cast_to_fp8_v2(values, None, False, False, FP8)[0]
-
-
-def fp8_products(q: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-    """FP32 `q @ keys.mT`."""
-    return torch.ops.hpu.fp8_gemm_v2(q, False, keys, True, None, torch.float32)

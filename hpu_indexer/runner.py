@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from dsa_indexer.hpu import gaudi
+from dsa_indexer.planning.plan import Plan
 from dsa_indexer.platforms import Platform
 
 Tensors = tuple[torch.Tensor, ...]
-Program = Callable[..., Tensors]
+Program = Callable[..., Any]  # takes and gives tensors, tuples of them, plans or None
 
 GRAPH_INPUT_SHARE = 32  # an HPU graph's inputs may be one part in this many of the budget
 
@@ -20,7 +21,7 @@ class Runner:
 
     description = "eager PyTorch"
 
-    def run(self, program: Program, *tensors: torch.Tensor, **constants: Any) -> Tensors:
+    def run(self, program: Program, *tensors: Any, **constants: Any) -> Any:
         return program(*tensors, **constants)
 
     def flush(self) -> None:
@@ -34,7 +35,10 @@ class Runner:
 class LazyRunner(Runner):
     description = "lazy mode"
 
-    def run(self, program: Program, *tensors: torch.Tensor, **constants: Any) -> Tensors:
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+
+    def run(self, program: Program, *tensors: Any, **constants: Any) -> Any:
         # Left to accumulate, a step's tiles would form a graph of their own, new to the compiler.
         self.flush()
         results = program(*tensors, **constants)
@@ -42,7 +46,7 @@ class LazyRunner(Runner):
         return results
 
     def flush(self) -> None:
-        gaudi.mark_step()
+        self._platform.flush()
 
 
 class CompilingRunner(Runner):
@@ -51,7 +55,7 @@ class CompilingRunner(Runner):
         self._compiler = compiler
         self._graphs: dict[Any, Program] = {}
 
-    def run(self, program: Program, *tensors: torch.Tensor, **constants: Any) -> Tensors:
+    def run(self, program: Program, *tensors: Any, **constants: Any) -> Any:
         key = _signature(program, tensors, constants)
         if key not in self._graphs:
             entry = _with_own_code(program, constants)
@@ -66,11 +70,12 @@ class HpuGraphRunner(LazyRunner):
 
     description = "lazy mode with HPU graphs"
 
-    def __init__(self, max_input_bytes: int) -> None:
+    def __init__(self, platform: Platform, max_input_bytes: int) -> None:
+        super().__init__(platform)
         self._max_input_bytes = max_input_bytes
         self._graphs: dict[Any, Program] = {}
 
-    def run(self, program: Program, *tensors: torch.Tensor, **constants: Any) -> Tensors:
+    def run(self, program: Program, *tensors: Any, **constants: Any) -> Any:
         if not self._captures(*tensors):
             return super().run(program, *tensors, **constants)
         key = _signature(program, tensors, constants)
@@ -95,21 +100,29 @@ def choose_runner(platform: Platform, compile: bool | None, graph_budget: int | 
     """Without a `graph_budget` it captures no HPU graph, and so can run within a caller's capture."""
     if not platform.on_gaudi:
         return CompilingRunner("inductor") if compile else Runner()
-    if gaudi.is_lazy():
+    if platform.lazy:
         if compile is False or graph_budget is None:
-            return LazyRunner()
-        return HpuGraphRunner(graph_budget // GRAPH_INPUT_SHARE)
+            return LazyRunner(platform)
+        return HpuGraphRunner(platform, graph_budget // GRAPH_INPUT_SHARE)
     return Runner() if compile is False else CompilingRunner(gaudi.COMPILE_BACKEND)
 
 
-def _signature(program: Program, tensors: Tensors, constants: dict[str, Any]) -> tuple[Any, ...]:
-    return program, *constants.items(), *((tensor.shape, tensor.dtype) for tensor in tensors)
+def _signature(program: Program, tensors: tuple[Any, ...], constants: dict[str, Any]) -> tuple[Any, ...]:
+    return program, *constants.items(), _shapes(tensors)
+
+
+def _shapes(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.dtype
+    if isinstance(value, Plan):
+        return _shapes((value.visible, value.block_table, value.schedule.tensors))
+    return value and tuple(map(_shapes, value))
 
 
 def _with_own_code(program: Program, constants: dict[str, Any]) -> Program:
     """Dynamo limits the graphs of one code object, and searches them all on each call; so each graph gets its own."""
 
-    def entry(*tensors: torch.Tensor) -> Tensors:
+    def entry(*tensors: Any) -> Any:
         return program(*tensors, **constants)
 
     entry.__code__ = entry.__code__.replace(co_name=program.__name__)

@@ -12,8 +12,8 @@ import torch
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.config import MAX_STEP_TOKENS, max_blocks
 from dsa_indexer.scripts.support import options, timing
-from dsa_indexer.scripts.support.lone_rank import LoneRank
 from dsa_indexer.scripts.support.sizes import size
+from dsa_indexer.sharding.lone_rank import LoneRank
 from dsa_indexer.sharding.options import SHARDS
 
 COLLECTIVE_SECONDS = 20e-6

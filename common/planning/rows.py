@@ -19,6 +19,11 @@ def first_rows(rows: int, tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.shape[0] == rows else tensor[:rows]
 
 
+def joined(parts: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    """As `cat`, which would copy a single part too."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
 def iota(length: int, like: torch.Tensor) -> torch.Tensor:
     return torch.arange(length, dtype=torch.int32, device=like.device)
 

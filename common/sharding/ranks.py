@@ -24,7 +24,19 @@ class Ranks(ABC):
         """Each rank's tensor, all of one shape, joined along the first axis."""
 
 
-class GroupRanks(Ranks):
+class LayerRanks(Ranks):
+    """With the further collectives that a tensor-parallel attention layer needs."""
+
+    @abstractmethod
+    def add_up(self, tensor: torch.Tensor) -> None:
+        """Replaces each rank's tensor with the sum of all."""
+
+    @abstractmethod
+    def exchange(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sends entry i of the first axis to rank i. Entry i of the result comes from rank i."""
+
+
+class GroupRanks(LayerRanks):
     def __init__(self, group: Any) -> None:
         if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"group must be a torch.distributed ProcessGroup that this rank is in, got {group!r}")
@@ -37,6 +49,14 @@ class GroupRanks(Ranks):
         all_gather = dist.all_gather_single if hasattr(dist, "all_gather_single") else dist.all_gather_into_tensor
         all_gather(gathered, tensor.contiguous(), group=self._group)
         return gathered
+
+    def add_up(self, tensor: torch.Tensor) -> None:
+        dist.all_reduce(tensor, group=self._group)
+
+    def exchange(self, tensor: torch.Tensor) -> torch.Tensor:
+        received = torch.empty_like(tensor)
+        dist.all_to_all_single(received, tensor, group=self._group)
+        return received
 
 
 def brief(values: Any) -> Any:
@@ -64,12 +84,24 @@ def in_agreement(ranks: Ranks | None, device: torch.device, call: str) -> Iterat
     compare("success")
 
 
-def _require_agreement(ranks: Ranks, device: torch.device, facts: dict[str, Any]) -> None:
-    """Raises on every rank if any fact differs. The message has a fixed size, so this cannot itself hang."""
-    own = json.dumps({name: ascii(value)[:LONGEST_VALUE] for name, value in facts.items()}).encode()
-    message = np.frombuffer(own.ljust(MESSAGE_BYTES), dtype=np.uint8).astype(np.int32)
+def on_any_rank(ranks: Ranks | None, device: torch.device, fault: str | None) -> str | None:
+    """The first rank's fault that there is, as every rank learns it."""
+    if ranks is None:
+        return fault
+    faults = _gather_json(ranks, device, fault and fault[:LONGEST_VALUE])
+    return next((f"on rank {rank}, {each}" for rank, each in enumerate(faults) if each), None)
+
+
+def _gather_json(ranks: Ranks, device: torch.device, value: Any) -> list[Any]:
+    """The message has a fixed size, so this cannot itself hang."""
+    message = np.frombuffer(json.dumps(value).encode().ljust(MESSAGE_BYTES), dtype=np.uint8).astype(np.int32)
     received = ranks.gather(torch.from_numpy(message).to(device)).cpu().numpy().astype(np.uint8)
-    first, *others = (json.loads(row.tobytes()) for row in received.reshape(ranks.size, -1))
+    return [json.loads(row.tobytes()) for row in received.reshape(ranks.size, -1)]
+
+
+def _require_agreement(ranks: Ranks, device: torch.device, facts: dict[str, Any]) -> None:
+    """Raises on every rank if any fact differs."""
+    first, *others = _gather_json(ranks, device, {name: ascii(value)[:LONGEST_VALUE] for name, value in facts.items()})
     for rank, theirs in enumerate(others, 1):
         for name in first:
             if name in theirs and first[name] != theirs[name]:  # a rank that failed has fewer facts

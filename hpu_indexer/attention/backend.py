@@ -5,15 +5,14 @@ import torch
 from dsa_indexer.backend import AttentionBackend
 from dsa_indexer.budget import Budget
 from dsa_indexer.config import IndexerConfig
-from dsa_indexer.hpu.attention.programs import attend_tile, row_bytes
-from dsa_indexer.hpu.opaque import Opaque
+from dsa_indexer.hpu.attention.programs import attend_rows, row_bytes
+from dsa_indexer.hpu.indexer.buckets import MAX_TILE_ROWS
+from dsa_indexer.hpu.opaque import OpaqueWriter
 from dsa_indexer.hpu.runner import Tensors, choose_runner
 from dsa_indexer.intmath import pow2_ceil, pow2_ladder
 from dsa_indexer.latent_format import AttentionShape
 from dsa_indexer.planning.rows import iota, own_copy
 from dsa_indexer.platforms import Platform
-
-MAX_TILE_ROWS = 256
 
 
 class HpuAttention(AttentionBackend):
@@ -23,7 +22,7 @@ class HpuAttention(AttentionBackend):
         self._config, self._shape, self._platform, self._budget = config, shape, platform, budget
         self._tallest(torch.bfloat16, torch.bfloat16)  # refuses a budget that fits no dtype
         self._runner = choose_runner(platform, compile, graph_budget=None)  # so that a caller can capture it
-        self._opaque = Opaque(self._attend)
+        self._opaque = OpaqueWriter(self._attend)
 
     def warmup_tokens(self, q_dtype: torch.dtype, latents: torch.Tensor, token_totals: list[int]) -> list[int]:
         totals = {*token_totals, *pow2_ladder(self._config.max_num_batched_tokens)}
@@ -50,7 +49,7 @@ class HpuAttention(AttentionBackend):
             raise self._budget.too_small("attention of this geometry", each * 4 // 3 + 1)
         return min(1 << rows.bit_length() - 1, MAX_TILE_ROWS)
 
-    def _attend(self, outs: Tensors, tensors: Tensors) -> None:
+    def _attend(self, tensors: Tensors, outs: Tensors) -> None:
         q, latents, slots = tensors
         tokens, tallest = q.shape[0], self._tallest(q.dtype, latents.dtype)
         self._runner.flush()
@@ -63,16 +62,17 @@ class HpuAttention(AttentionBackend):
             first = torch.zeros(1, dtype=torch.int32, device=q.device)
             for done in range(0, tokens, tallest):
                 rows = min(pow2_ceil(tokens - done), tallest)
-                self._attend_rows(outs, tensors, (first + iota(rows, first)).clamp(max=tokens - 1))
+                self._attend_some(outs, tensors, (first + iota(rows, first)).clamp(max=tokens - 1))
                 first = first + rows
                 self._runner.flush()
         self._runner.flush()
 
-    def _attend_rows(self, outs: Tensors, tensors: Tensors, index: torch.Tensor) -> None:
+    def _attend_some(self, outs: Tensors, tensors: Tensors, index: torch.Tensor) -> None:
         q, latents, slots = tensors
         results = self._tile(q.index_select(0, index), latents, slots.index_select(0, index), len(outs))
         for out, result in zip(outs, results, strict=True):
             out.index_copy_(0, index.long(), result)
 
     def _tile(self, q: torch.Tensor, latents: torch.Tensor, slots: torch.Tensor, results: int) -> Tensors:
-        return self._runner.run(attend_tile, q, latents, slots, shape=self._shape, with_lse=results > 1)
+        constants = {"shape": self._shape, "tile_rows": q.shape[0], "with_lse": results > 1}
+        return self._runner.run(attend_rows, q, latents, slots, **constants)

@@ -12,11 +12,11 @@ from dsa_indexer.config import IndexerConfig
 from dsa_indexer.hpu import gaudi
 from dsa_indexer.hpu.indexer import device_schedule, host_schedule, programs
 from dsa_indexer.hpu.indexer.buckets import Buckets, Tile
-from dsa_indexer.hpu.indexer.footprint import TileShape
+from dsa_indexer.hpu.indexer.footprint import Footprint, TileShape
 from dsa_indexer.hpu.indexer.host_schedule import Tiles
 from dsa_indexer.hpu.indexer.layer import Layer
-from dsa_indexer.hpu.indexer.numerics import Numerics, has_widening_matmul
-from dsa_indexer.hpu.opaque import Opaque
+from dsa_indexer.hpu.indexer.numerics import Numerics
+from dsa_indexer.hpu.opaque import OpaqueWriter
 from dsa_indexer.hpu.runner import LazyRunner, Runner, Tensors, choose_runner
 from dsa_indexer.key_format import E4M3_MAX
 from dsa_indexer.planning.host import upload
@@ -24,25 +24,25 @@ from dsa_indexer.planning.plan import DeviceStep, HostStep, Plan, Schedule, Step
 from dsa_indexer.planning.rows import own_copy, repeat_a_write
 from dsa_indexer.platforms import Platform
 
-EAGER_CPU_PRODUCT_BYTES = 8 << 20  # products that stay in a CPU's cache are several times faster
-
 
 class HpuBackend(Backend):
     def __init__(self, config: IndexerConfig, platform: Platform, budget: Budget, compile: bool | None) -> None:
         super().__init__(config, platform, budget)
         on_gaudi, device = platform.on_gaudi, platform.device
-        fp8_max = gaudi.fp8_max() if on_gaudi and config.key_format.is_fp8 else E4M3_MAX
-        self._numerics = Numerics(config.key_format, fp8_max, platform, not on_gaudi and has_widening_matmul(device))
+        fp8_max = platform.fp8_max() if config.key_format.is_fp8 else E4M3_MAX
+        self._numerics = Numerics(config.key_format, fp8_max, platform)
         if not config.pad and compile:
             raise ValueError("compile=True makes a graph for each static shape, so it needs pad=True, got pad=False")
         self._runner = choose_runner(platform, compile if config.pad else False, budget.bytes)
         self._inline = Runner()
         # A device plan's loop may run while the caller captures an HPU graph, and so must capture none.
-        self._loop_runner = LazyRunner() if isinstance(self._runner, LazyRunner) else self._runner
-        self._loop = Opaque(self._select_in_loop)
-        eager_cpu = device.type == "cpu" and not (on_gaudi or compile)
-        self.buckets = Buckets(config, budget, EAGER_CPU_PRODUCT_BYTES if eager_cpu else None)
-        self._traced_footprint = device_schedule.traced_footprint(self.buckets)
+        self._loop_runner = LazyRunner(platform) if isinstance(self._runner, LazyRunner) else self._runner
+        self._loop = OpaqueWriter(self._select_in_loop)
+        compiled = config.pad and (on_gaudi if compile is None else compile)
+        footprint = Footprint(config, budget.usable_bytes, platform.on_chip_bytes(compiled), not on_gaudi)
+        self.buckets = Buckets(budget, footprint)
+        # In a caller's graph each piece of products adds nodes, which pays only where the compiler gains by it.
+        self._inline_footprint = replace(footprint, on_chip_bytes=platform.on_chip_bytes(True) if compiled else None)
         self.traits = Traits(
             name="hpu",
             detail=f"{self._runner.description} on {platform.chip() if on_gaudi else device.type}",
@@ -83,7 +83,7 @@ class HpuBackend(Backend):
             for span in spans[shape]
         ]
         by_total = (1 + len(tables)) * len(set(map(buckets.tokens, totals)))  # storing, and slots
-        by_shape = len(spans) + 3 * len({shape.requests * shape.rows for shape in spans})  # open; quantise, two closes
+        by_shape = len(spans) + 2 * len({shape.requests * shape.rows for shape in spans})  # open; quantise, close
         return Warmup(steps, by_total + by_shape + sum(map(len, spans.values())) if self.traits.compiles else 0)
 
     def scored_pairs(self, plan: Plan) -> int:
@@ -117,12 +117,8 @@ class HpuBackend(Backend):
             values = tuple(
                 torch.cat((old[0, :1], new)).index_select(0, source) for old, new in zip(pages, values, strict=True)
             )
-        movable = self.platform.movable
         for target, new in zip(cache.by_slot or pages, values, strict=True):
-            if cache.by_slot:
-                movable(target).index_copy_(0, slots.long(), movable(new))
-            else:
-                write_slots(movable(target), slots, movable(new))
+            write_slots(self.platform.movable(target), slots, self.platform.movable(new))
         runner.flush()
 
     def select(
@@ -165,12 +161,12 @@ class HpuBackend(Backend):
     def _layer(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache) -> Layer:
         runner = self._runner_for(plan)
         runner.flush()
-        bucketed = plan.kind == "host" or plan.schedule.launches.looped
-        footprint = self.buckets.footprint if bucketed else self._traced_footprint
+        inline = plan.kind != "host" and not plan.schedule.launches.looped
+        footprint = self._inline_footprint if inline else self.buckets.footprint
         tensors = plan.visible, plan.block_table, q, weights, *self._pages(cache)
-        return Layer(runner, self._numerics, footprint, plan.schedule, *tensors)
+        return Layer(runner, self._numerics, footprint, plan.schedule, *tensors, inline=inline)
 
-    def _select_in_loop(self, outs: Tensors, tensors: Tensors, count: int, rows: int, *spans: int) -> None:
+    def _select_in_loop(self, tensors: Tensors, outs: Tensors, count: int, rows: int, *spans: int) -> None:
         tile_table, *others = tensors
         self._loop_runner.flush()
         schedule = Schedule(Tiles(((TileShape(1, rows), spans),) * count), (tile_table,))
@@ -192,7 +188,9 @@ class HpuBackend(Backend):
 
     def _bucketed(self, plan: Plan, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """A program's own copy of a caller's rows, as many as a warmed graph takes."""
-        missing = self.traits.padding.tokens(rows.shape[0]) - rows.shape[0] if plan.kind == "host" else 0
+        if plan.kind != "host":
+            return rows.to(dtype).contiguous()
+        missing = self.traits.padding.tokens(rows.shape[0]) - rows.shape[0]
         rows = own_copy(rows, dtype)
         return torch.nn.functional.pad(rows, (0, 0) * (rows.ndim - 1) + (0, missing)) if missing else rows
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from dsa_indexer.backend import Padding
 from dsa_indexer.budget import Budget
-from dsa_indexer.config import IndexerConfig, decode_tokens, max_blocks, max_keys
+from dsa_indexer.config import decode_tokens, max_blocks, max_keys
 from dsa_indexer.hpu.indexer.footprint import Footprint, TileShape
 from dsa_indexer.intmath import ceil_div, pow2_ceil, pow2_ladder, round_up
 
@@ -27,9 +27,8 @@ TABLE_STEP = 16
 
 
 class Buckets(Padding):
-    def __init__(self, config: IndexerConfig, budget: Budget, max_product_bytes: int | None) -> None:
-        self._budget, usable = budget, budget.usable_bytes
-        self.footprint = Footprint(config, usable, max_product_bytes or usable)
+    def __init__(self, budget: Budget, footprint: Footprint) -> None:
+        self._budget, self.footprint, config = budget, footprint, footprint.config
         self.token_totals = pow2_ladder(config.max_num_batched_tokens)
         self.table_shapes = _table_shapes(config.max_num_seqs, max_blocks(config))
         self._ladder = self._span_ladder()

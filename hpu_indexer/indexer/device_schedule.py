@@ -15,26 +15,24 @@ from dsa_indexer.hpu.indexer.footprint import Footprint, TileShape
 from dsa_indexer.hpu.indexer.host_schedule import Tiles
 from dsa_indexer.intmath import ceil_div, round_up
 from dsa_indexer.planning.plan import BlockStep, DeviceStep, Schedule
-from dsa_indexer.planning.rows import iota, take
+from dsa_indexer.planning.rows import count_reached, iota, take
 
 GATHER_COST = 4  # fetching a request's keys costs about as much as scoring this many rows
 LAUNCH_COST = 32  # what a looped tile is charged, in rows, for its launches
 MAX_TRACED_SWEEPS = 2  # of a tile over a span; each is a few hundred nodes
+TIER_SCORES = 1 << 22  # ranking this many costs about what a further tier's operators would
 TIER_STEP = 0.6  # a tier of requests ends where the bound on their length has fallen to this share
 
 
-def traced_footprint(buckets: Buckets) -> Footprint:
-    """Products fill the budget, since each piece adds nodes to the graph."""
-    return replace(buckets.footprint, max_product_bytes=buckets.footprint.budget)
-
-
-def blocks_at_once(footprint: Footprint) -> int:
-    """When a flat list is scored, half the budget holds its queries and scores, and half does the work."""
-    return footprint.budget // 2 // footprint.listed_block_bytes()
+def blocks_at_once(footprint: Footprint, requests: int, listed: int) -> int:
+    """How many blocks of a flat list to score at once. It is 0 if the list's scores would take half the budget."""
+    held = footprint.query_bytes(requests) + listed * (8 * footprint.config.page_keys + 8)
+    most = (footprint.budget - held) // footprint.listed_block_bytes() if held <= footprint.budget // 2 else 0
+    return most and ceil_div(listed, ceil_div(listed, most))
 
 
 def schedule_device(buckets: Buckets, step: DeviceStep) -> Schedule:
-    footprint, starts = traced_footprint(buckets), step.query_start_loc
+    footprint, starts = buckets.footprint, step.query_start_loc
     requests = starts.shape[0] - 1
     spans = _even_spans(footprint, step.max_keys, buckets.widest_span)
 
@@ -59,12 +57,14 @@ def schedule_device(buckets: Buckets, step: DeviceStep) -> Schedule:
             shape = shorter if cost(shorter.rows, LAUNCH_COST) < cost(shape.rows, LAUNCH_COST) else shape
         batch, rows = shape
         tiles = (buckets.tile(shape, step.max_keys),) * most_lines(rows)
+    elif requests == len(tiles) == 1 and (batch, rows) == (1, step.num_tokens):
+        return Schedule(Tiles(tiles, whole=True) if scored else Tiles((), tiles, whole=True), (starts.new_zeros(1, 1),))
 
     # Spare lines come first: a tile of nothing else writes to the last row, which a real tile then corrects.
     line = torch.arange(len(tiles) * batch - 1, -1, -1, dtype=torch.int32, device=starts.device)
     counts = (starts[1:] - starts[:-1] + (rows - 1)).clamp(min=0) // rows
     ends = counts.cumsum(0, dtype=torch.int32)
-    request = torch.searchsorted(ends, line, right=True, out_int32=True).clamp(max=requests - 1)
+    request = take(count_reached(ends, line.shape[0]), line).clamp(max=requests - 1)
     first = take(starts, request) + (line - take(ends - counts, request)) * rows
     tokens = (take(starts, request + 1) - first).clamp(0, rows)
     tile_table = torch.stack((torch.where(tokens > 0, first, step.num_tokens - 1), tokens, request), 1)
@@ -75,12 +75,11 @@ def schedule_device(buckets: Buckets, step: DeviceStep) -> Schedule:
 
 def schedule_blocks(buckets: Buckets, step: BlockStep) -> Schedule:
     """Scores the list block by block, then selects in tiers: the i-th longest request has at most 1/i of the list."""
-    footprint = traced_footprint(buckets)
+    footprint = buckets.footprint
     config = footprint.config
     requests, listed = step.visible.shape[0], step.blocks.shape[0]
     half = replace(footprint, budget=footprint.budget // 2)
-    held = footprint.query_bytes(requests) + listed * (8 * config.page_keys + 8)
-    by_block = held <= half.budget and blocks_at_once(footprint) > 0 and half.fits_selection(1, buckets.widest_span)
+    by_block = blocks_at_once(footprint, requests, listed) > 0 and half.fits_selection(1, buckets.widest_span)
 
     def most_keys(rank: int) -> int:
         return min(listed // (rank + 1) * config.page_keys, step.max_keys)
@@ -92,7 +91,8 @@ def schedule_blocks(buckets: Buckets, step: BlockStep) -> Schedule:
     unscored: list[Tile] = []
     first = 0
     while first < requests and most_keys(first):
-        keys, stop = most_keys(first), min(max(2 * first, 2), requests)
+        keys = most_keys(first)
+        stop = min(max(2 * first, 2, first + by_block * TIER_SCORES // keys), requests)
         while stop < requests and most_keys(stop) > TIER_STEP * keys:
             stop = min(2 * stop, requests)
         whole = round_up(keys, config.page_keys)
@@ -103,10 +103,13 @@ def schedule_blocks(buckets: Buckets, step: BlockStep) -> Schedule:
         )
         first = stop
 
-    order = _longest_first(step.visible)
-    tile_table = torch.stack((order, torch.ones_like(order), order), 1)
-    tensors = (tile_table, step.blocks, step.owners, step.entries)
-    return Schedule(Tiles(tuple(scored), tuple(unscored), by_block), tensors)
+    tiles = Tiles(tuple(scored), tuple(unscored), by_block, whole=first == requests and len(scored + unscored) == 1)
+    if tiles.whole:
+        tile_table = iota(requests, step.blocks)[:, None]
+    else:
+        order = _longest_first(step.visible)
+        tile_table = torch.stack((order, torch.ones_like(order), order), 1)
+    return Schedule(tiles, (tile_table, step.blocks, step.owners, step.entries))
 
 
 def _longest_first(lengths: torch.Tensor) -> torch.Tensor:

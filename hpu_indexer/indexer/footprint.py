@@ -9,6 +9,7 @@ from dsa_indexer.intmath import ceil_div, pow2_ceil, round_up
 
 PIECE_ALIGNMENT = 128
 LEAST_PIECE = 16
+PRODUCT_BYTES = 6  # in BF16, and then in FP32
 
 
 class TileShape(NamedTuple):
@@ -20,7 +21,8 @@ class TileShape(NamedTuple):
 class Footprint:
     config: IndexerConfig
     budget: int
-    max_product_bytes: int
+    on_chip_bytes: int | None  # bounds a piece's BF16 products
+    copies_operands: bool  # whether the matmul takes FP8 in a wider dtype
 
     def fits(self, shape: TileShape, span: int) -> bool:
         """Whether the tile can take `span` keys at once, with room for products in pieces of useful size."""
@@ -34,8 +36,11 @@ class Footprint:
 
     def piece(self, shape: TileShape, span: int) -> int:
         """How many keys' per-head products exist at once."""
-        room = min(self._room_for_products(shape, span), self.max_product_bytes)
-        most = max(room // self._product_bytes(shape), LEAST_PIECE)
+        most = self._room_for_products(shape, span) // self._product_bytes(shape)
+        if self.on_chip_bytes:
+            each = 2 * shape.requests * (shape.rows * self.config.num_heads + self.config.head_dim)
+            most = min(most, self.on_chip_bytes // each)
+        most = max(most, LEAST_PIECE)
         alignment = PIECE_ALIGNMENT if most >= 4 * PIECE_ALIGNMENT else 1
         return round_up(ceil_div(span, ceil_div(span, most - most % alignment)), alignment)
 
@@ -52,8 +57,11 @@ class Footprint:
 
     def listed_block_bytes(self) -> int:
         """What scoring one block of a flat list takes: its keys, its owner's query and their products."""
-        shape, span = TileShape(1, 1), self.config.page_keys
-        return self.gathered_bytes(1, span) + self._operand_bytes(1) + span * (8 + self._product_bytes(shape))
+        config, span = self.config, self.config.page_keys
+        operands = config.num_heads * (config.key_format.key_bytes(config.head_dim) + 4) + 64
+        if self.copies_operands:
+            operands += 4 * config.head_dim * (config.num_heads + span)
+        return self.gathered_bytes(1, span) + operands + span * (8 + config.num_heads * PRODUCT_BYTES)
 
     def _held_bytes(self, shape: TileShape, span: int) -> int:
         rows = shape.requests * shape.rows
@@ -64,15 +72,14 @@ class Footprint:
         return rows * (self.config.num_heads * (6 * self.config.head_dim + 8) + 64)
 
     def _product_bytes(self, shape: TileShape) -> int:
-        """Per key: its products, and an FP32 copy of it. A BF16 matmul's result is converted as well."""
-        per_product = 4 if self.config.key_format.is_fp8 else 6
-        return shape.requests * (shape.rows * self.config.num_heads * per_product + 4 * self.config.head_dim)
+        """Per key: its products, and an FP32 copy of it."""
+        return shape.requests * (shape.rows * self.config.num_heads * PRODUCT_BYTES + 4 * self.config.head_dim)
 
     def _room_for_products(self, shape: TileShape, span: int) -> int:
         return self.budget - self._held_bytes(shape, span) - 4 * shape.requests * shape.rows * span
 
     def _selection_bytes(self, rows: int, span: int) -> int:
-        """Scores with a mask and a copy, for group maxima; then candidates with their labels and running counts."""
+        """Scores with masks and a copy, for group maxima; then candidates with their labels and running counts."""
         depth = pow2_ceil(self.config.topk)
         candidates = min(span, DIRECT_FACTOR * depth) + depth
-        return rows * (max(14 * span if span % 8 else 10 * span, 6 * span + 32 * candidates) + 32 * depth) + 8 * span
+        return rows * (max(15 * span if span % 8 else 11 * span, 6 * span + 36 * candidates) + 32 * depth) + 8 * span

@@ -22,6 +22,7 @@ class Tiles(NamedTuple):
     unscored: tuple[Tile, ...] = ()  # their rows see at most topk keys; they run only if scores are asked for
     by_block: bool = False  # whether a flat block list is scored first, as a whole
     looped: bool = False  # whether a device plan's tiles, all alike, run outside the caller's graph
+    whole: bool = False  # whether one tile has all rows in order; its table then holds only each line's request
 
 
 class _Run(NamedTuple):

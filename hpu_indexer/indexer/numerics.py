@@ -4,14 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from dsa_indexer.hpu import gaudi
 from dsa_indexer.key_format import KeyFormat
+from dsa_indexer.planning.rows import joined
 from dsa_indexer.platforms import Platform
-
-
-def has_widening_matmul(device: torch.device) -> bool:
-    """Whether BF16 operands, which hold FP8 exactly, can give FP32 on tensor cores, under Inductor too."""
-    return device.type == "cuda" and torch.__version__ >= "2.11" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @dataclass(frozen=True)
@@ -19,7 +14,6 @@ class Numerics:
     key_format: KeyFormat
     fp8_max: float
     platform: Platform
-    widening_matmul: bool
 
     def quantize(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return self.key_format.quantize(x, self.fp8_max, self.platform.to_fp8)
@@ -34,25 +28,16 @@ class Numerics:
     ) -> torch.Tensor:
         """FP32 [requests, rows, keys], from q [requests, rows, heads, dim] and keys [requests, keys, dim].
 
-        The per-head products dwarf everything else, so they exist for `piece` keys at a time.
+        The per-head products dwarf everything else, so they exist for `piece` keys at a time. Elementwise operators
+        and one reduction follow the matmul, which compilers fuse into a kernel that reads each product once.
         """
         requests, rows, heads, dim = q.shape
-        q = q.view(requests, rows * heads, dim)
-        if not self.platform.on_gaudi:
-            q = q.bfloat16() if self.widening_matmul else q.float()
-        weights = weights.view(requests, rows * heads, 1)
-        # The view comes last: in a traced graph, writing through one adds nodes for each piece.
-        scores = torch.cat(
-            [
-                self._products(q, some_keys).relu_().mul_(weights).view(requests, rows, heads, -1).sum(2)
-                for some_keys in keys.split(piece, 1)
-            ],
-            2,
-        )
-        return scores if scales is None else scores.mul_(scales[:, None, :])
+        q, weights = self.platform.operand(q.view(requests, rows * heads, dim)), weights.view(requests, rows * heads, 1)
 
-    def _products(self, q: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-        if self.platform.on_gaudi and self.key_format.is_fp8:
-            return gaudi.fp8_products(q, keys)
-        keys = keys.to(q.dtype).transpose(1, 2)
-        return torch.bmm(q, keys, out_dtype=torch.float32) if self.widening_matmul else torch.bmm(q, keys).float()
+        def summed(some_keys: torch.Tensor) -> torch.Tensor:
+            products = self.platform.products(q, self.platform.operand(some_keys)).relu_().float()
+            # The view comes last: in a traced graph, writing through one adds nodes for each piece.
+            return products.mul_(weights).view(requests, rows, heads, -1).sum(2)
+
+        scores = joined([summed(some_keys) for some_keys in keys.split(piece, 1)], 2)
+        return scores if scales is None else scores.mul_(scales[:, None, :])

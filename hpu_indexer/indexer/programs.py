@@ -31,9 +31,14 @@ def open_tile(tile_table: torch.Tensor, cursor: torch.Tensor, *, requests: int, 
     place = iota(requests * rows, tile_table)
     source = torch.where(real, place, torch.where(real, place, 0).amax(0, keepdim=True))
     tokens = take(lines[:, 0:1] + offset, source)
-    best_scores = torch.full((requests * rows, topk), torch.nan, dtype=torch.float32, device=tile_table.device)
-    best_positions = torch.zeros((requests * rows, topk), dtype=torch.int32, device=tile_table.device)
-    return tokens, source, lines[:, 2:3].clone(), cursor + requests, best_scores, best_positions, cursor * 0
+    return tokens, source, lines[:, 2:3].clone(), cursor + requests, *empty_selection(cursor, requests * rows, topk)
+
+
+def empty_selection(like: torch.Tensor, rows: int, topk: int) -> Tensors:
+    """The best scores and their positions before any span, and that span's first key."""
+    best_scores = torch.full((rows, topk), -torch.inf, dtype=torch.float32, device=like.device)
+    best_positions = torch.full((rows, topk), selection.EMPTY, dtype=torch.int32, device=like.device)
+    return best_scores, best_positions, best_positions.new_zeros(1)
 
 
 def score_span(q: torch.Tensor, weights: torch.Tensor, *pages: torch.Tensor, numerics: Numerics, piece: int) -> Tensors:
@@ -47,10 +52,9 @@ def select_span(
     visible: torch.Tensor,
     scores: torch.Tensor,
 ) -> Tensors:
-    """Merges a span's scores, which it overwrites, into the selection so far."""
-    keys = scores.shape[1]
-    scores.masked_fill_(iota(keys, scores)[None, :] >= (visible - first_key)[:, None], torch.nan)
-    return *selection.merge(best_scores, best_positions, scores, first_key), first_key + keys
+    """Merges a span's scores into the selection so far."""
+    best = selection.merged(selection.Keys(best_scores, best_positions), scores, first_key, visible[:, None])
+    return *best, first_key + scores.shape[1]
 
 
 def sweep_span(
@@ -67,27 +71,8 @@ def sweep_span(
     return select_span(best_scores, best_positions, first_key, visible, scores)
 
 
-def close_tile(
-    best_scores: torch.Tensor, best_positions: torch.Tensor, visible: torch.Tensor, source: torch.Tensor
-) -> Tensors:
-    topk = best_scores.shape[1]
-    column = iota(topk, visible)[None, :]
-    listed = torch.where(column < visible[:, None], column, -1)
-    selected = best_positions.masked_fill(best_scores.isnan(), -1)
-    return (torch.where(visible[:, None] <= topk, listed, selected).index_select(0, source),)
-
-
-def close_scores(
-    best_scores: torch.Tensor, best_positions: torch.Tensor, visible: torch.Tensor, source: torch.Tensor
-) -> Tensors:
-    """The scores beside `close_tile`'s positions. A row within topk lists its NaNs too, which selection left out."""
-    rows, topk = best_scores.shape
-    empty = best_scores.isnan()
-    places = best_positions.masked_fill(empty, topk).clamp(max=topk).long()
-    listed = best_scores.new_full((rows, topk + 1), torch.nan).scatter(1, places, best_scores)[:, :topk]
-    listed = listed.masked_fill(iota(topk, visible)[None, :] >= visible[:, None], -torch.inf)
-    scores = torch.where(visible[:, None] <= topk, listed, best_scores.masked_fill(empty, -torch.inf))
-    return (scores.index_select(0, source),)
+def close_tile(best_positions: torch.Tensor) -> Tensors:
+    return (best_positions.masked_fill(best_positions >= selection.EMPTY, -1),)
 
 
 def physical_slots(

@@ -6,7 +6,7 @@ import torch
 
 from dsa_indexer.budget import Budget
 from dsa_indexer.config import IndexerConfig
-from dsa_indexer.hpu.indexer import selection
+from dsa_indexer.hpu.indexer import programs, selection
 from dsa_indexer.integrations.transformers.masks import Shape, Visibility
 from dsa_indexer.intmath import pow2_ceil
 from dsa_indexer.planning.rows import iota
@@ -35,15 +35,16 @@ class Float32Step:
         self, tile: tuple[slice, slice], q: torch.Tensor, keys: torch.Tensor, weights: torch.Tensor, out: torch.Tensor
     ) -> None:
         first, stop = (bound[tile] for bound in self._bounds)
-        best_scores = q.new_full((q.shape[0] * q.shape[1], self._topk), torch.nan)
-        best_ranks = torch.zeros_like(best_scores, dtype=torch.int32)
-        end = int(self._stop[tile].max())
+        scores_so_far, ranks_so_far, _ = programs.empty_selection(q, q.shape[0] * q.shape[1], self._topk)
+        best, end = selection.Keys(scores_so_far, ranks_so_far), int(self._stop[tile].max())
+        # A row that starts late hides its first keys as NaN, which only rows within top-k would keep.
+        visible = torch.full((len(best.scores), 1), max(end, self._topk + 1), dtype=torch.int32, device=q.device)
         for start in range(int(self._first[tile].min()), end, self._window):
             scores = _score(q, keys[:, start : min(start + self._window, end)].float(), weights)
             ranks = iota(scores.shape[2], scores) + start
             scores.masked_fill_((ranks < first) | (ranks >= stop), torch.nan)
-            best_scores, best_ranks = selection.merge(best_scores, best_ranks, scores.flatten(0, 1), ranks[:1])
-        out.copy_(best_ranks.masked_fill_(best_scores.isnan(), -1).view(out.shape))
+            best = selection.merged(best, scores.flatten(0, 1), ranks[:1], visible)
+        out.copy_(programs.close_tile(best.positions)[0].view(out.shape))
 
 
 def tile_shape(config: IndexerConfig, budget: Budget, shape: Shape) -> tuple[int, int, int]:

@@ -1,14 +1,12 @@
 """Which of the indexer's ways of sharding a server's parallel settings call for."""
 
-import os
 from typing import Any
 
 import torch
 from vllm.distributed import get_dcp_group, get_tp_group
 
+from dsa_indexer.integrations.serving.settings import MIN_SAVED_PAIRS, whole_number
 from dsa_indexer.sharding.ranks import Ranks
-
-MIN_SAVED_PAIRS = "DSA_INDEXER_MIN_SAVED_PAIRS"
 
 
 class VllmRanks(Ranks):
@@ -41,7 +39,4 @@ def row_options(vllm_config: Any) -> dict[str, Any]:
     """For tensor parallelism; even with ShardQ on, which many attention back ends ignore."""
     if vllm_config.parallel_config.tensor_parallel_size == 1:
         return {}
-    pairs = os.environ.get(MIN_SAVED_PAIRS)
-    if pairs and not pairs.isdecimal():
-        raise ValueError(f"{MIN_SAVED_PAIRS} must be a whole number, got {pairs!r}")
-    return {"group": VllmRanks(get_tp_group()), "shard": "rows", "min_saved_pairs": int(pairs) if pairs else None}
+    return {"group": VllmRanks(get_tp_group()), "shard": "rows", "min_saved_pairs": whole_number(MIN_SAVED_PAIRS)}

@@ -10,13 +10,14 @@ from typing import Any
 
 from dsa_indexer import Indexer
 from dsa_indexer.config import INTEGER_LIMITS
-from dsa_indexer.scripts.bench import chart, contenders, host_costs, machine, shapes
+from dsa_indexer.scripts.bench import chart, contenders, host_costs, layer_report, machine, shapes
 from dsa_indexer.scripts.bench.contenders import OURS, Contender
 from dsa_indexer.scripts.bench.machine import Ceilings
 from dsa_indexer.scripts.bench.shapes import Shape
 from dsa_indexer.scripts.bench.workloads import Workload
 from dsa_indexer.scripts.support import options, pictures, timing
 from dsa_indexer.scripts.support.environment import describe_environment
+from dsa_indexer.scripts.support.layers import MODELS
 from dsa_indexer.scripts.support.verify import Mismatch
 
 SUITES = ("prefill", "decode", "budget", "ragged", "unequal", "v4", "patterns", "mixed")
@@ -35,10 +36,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--suite",
-        choices=(*SUITES, *host_costs.SUITES),
+        choices=(*SUITES, *host_costs.SUITES, *layer_report.SUITES),
         nargs="+",
-        help="default: all but planning and tracing, which time the host; mixed needs --trace",
+        help="default: those that time select, of which mixed needs --trace. planning and tracing time the host; "
+        "layer times a whole layer beside dense attention, and estimate gives Gaudi's estimated times for that",
     )
+    for_layers = "for layer and estimate (default: %(default)s)"
+    parser.add_argument("--model", choices=MODELS, nargs="+", default=list(MODELS), help=for_layers)
+    parser.add_argument("--ranks", type=options.integer(1, 128), default=8, metavar="N", help=for_layers)
+    parser.add_argument("--chip", choices=("gaudi2", "gaudi3"), default="gaudi2", help="for estimate (default: gaudi2)")
     parser.add_argument("--only", default="", metavar="TEXT", help="time the shapes whose names contain TEXT")
     options.add_trace_options(parser, "the requests to take mixed steps from")
     parser.add_argument("--plot", metavar="FILE", help="draw the speeds, as .png, .svg or .pdf")
@@ -49,6 +55,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.backend == "reference":
         raise ValueError("--backend must be auto, hpu or cuda: the reference is not built for speed")
+    if layer_report.SUITES.keys() & set(args.suite or ()):
+        if args.plot or len(args.suite) > 1:
+            raise ValueError("--suite layer and estimate go with neither --plot nor another suite")
+        return layer_report.SUITES[args.suite[0]](args)
     if host_costs.SUITES.keys() & set(args.suite or ()):
         return _time_the_host(args)
     options.check_paths({"--plot": args.plot or None})

@@ -1,6 +1,7 @@
 """Runs the conformance cases on this device, and prints a report to paste into a bug tracker."""
 
 import argparse
+import io
 import json
 import sys
 import time
@@ -9,15 +10,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from dsa_indexer.scripts.check import addressing_cases, attention_cases, scoring_cases, selection_cases, serving_cases
+from dsa_indexer.scripts.check import (
+    addressing_cases,
+    attention_cases,
+    layer_cases,
+    scoring_cases,
+    selection_cases,
+    serving_cases,
+)
 from dsa_indexer.scripts.check.subject import NotApplicable, Subject
 from dsa_indexer.scripts.support import failures, options
 from dsa_indexer.scripts.support.environment import describe_environment
+from dsa_indexer.scripts.support.process_group import torchrun_ranks
 from dsa_indexer.scripts.support.verify import Mismatch
+from dsa_indexer.sharding.ranks import LayerRanks, on_any_rank
 
 CASES: dict[str, Callable[[Subject], None]] = {
     f"{module.__name__.rpartition('.')[2].removesuffix('_cases')}.{case.__name__}": case
-    for module in (selection_cases, scoring_cases, addressing_cases, serving_cases, attention_cases)
+    for module in (selection_cases, scoring_cases, addressing_cases, serving_cases, attention_cases, layer_cases)
     for case in module.CASES
 }
 OUT_OF_MEMORY = "out of memory: "
@@ -39,12 +49,18 @@ def run(args: argparse.Namespace) -> int:
     names = [name for name in CASES if args.only in name]
     if not names:
         raise ValueError(f"--only must be part of a case's name, got {args.only!r}; the cases: {', '.join(CASES)}")
+    with torchrun_ranks(args.device) as ranks:
+        return _report(args, names, ranks)
+
+
+def _report(args: argparse.Namespace, names: list[str], ranks: LayerRanks | None) -> int:
     # On a GPU, a real model's geometry, since that decides which kernels run.
-    geometry = (32, 128) if options.device_and_backend(args) == ("cuda", "cuda") else ()
-    subject = Subject(lambda config: options.make_indexer(args, config), *geometry)
-    environment = describe_environment(subject.default)
+    heads, dim = (32, 128) if options.device_and_backend(args) == ("cuda", "cuda") else (8, 64)
+    subject = Subject(lambda config: options.make_indexer(args, config), heads, dim, ranks)
+    environment = describe_environment(subject.default) | ({"ranks": str(ranks.size)} if ranks else {})
+    reports = ranks is None or ranks.rank == 0  # the first rank speaks for all
     # Lines appear as they are known, so a case that takes the process down is the first one missing.
-    live = sys.stderr if args.json else sys.stdout
+    live = (sys.stderr if args.json else sys.stdout) if reports else io.StringIO()
     for key, value in environment.items():
         print(f"{key}: {value}", file=live)
     print(file=live, flush=True)
@@ -55,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
         print("".join(f"{'':18}{line}\n" for line in outcome.detail.splitlines()), end="", file=live, flush=True)
     counts = {status: sum(each.status == status for each in outcomes) for status in ("passed", "failed", "skipped")}
     print("\n" + ", ".join(f"{count} {status}" for status, count in counts.items()), file=live)
-    if args.json:
+    if args.json and reports:
         print(
             json.dumps({"environment": environment, **counts, "cases": [each._asdict() for each in outcomes]}, indent=2)
         )
@@ -79,4 +95,7 @@ def _run_case(name: str, subject: Subject) -> Outcome:
         trail = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
         kind = OUT_OF_MEMORY if failures.is_out_of_memory(error) else ""
         status, detail = "failed", f"{kind}{type(error).__name__}: {str(error)[:2000]}\nat {trail}"
+    anywhere = on_any_rank(subject.ranks, subject.device, detail if status == "failed" else None)
+    if anywhere and status != "failed":
+        status, detail = "failed", anywhere
     return Outcome(name, status, round(time.perf_counter() - start, 2), detail)

@@ -10,6 +10,7 @@ from dsa_indexer.checks import FP8
 from dsa_indexer.hpu import gaudi
 from dsa_indexer.scripts.support import timing
 from dsa_indexer.scripts.support.scene import Scene, require_row
+from dsa_indexer.sharding.ranks import LayerRanks
 
 Size = TypeVar("Size")
 
@@ -29,7 +30,14 @@ class NotApplicable(Exception):
 
 
 class Subject:
-    def __init__(self, make_indexer: Callable[[IndexerConfig], Indexer], heads: int = 8, dim: int = 64) -> None:
+    def __init__(
+        self,
+        make_indexer: Callable[[IndexerConfig], Indexer],
+        heads: int = 8,
+        dim: int = 64,
+        ranks: LayerRanks | None = None,
+    ) -> None:
+        self.ranks = ranks
         self._make_indexer = make_indexer
         self.heads, self.dim = heads, dim
         self._indexers: dict[IndexerConfig, Indexer] = {}

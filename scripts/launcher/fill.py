@@ -34,7 +34,7 @@ FILL_FLAGS: Flags = {
     **{letter: entry for letter, entry in SERVER_FLAGS.items() if letter != "R"},
     "c": ("DIR", "the folder to fill; never wiped (required)"),
 }
-SERVER_ONLY_FLAGS = "radqnguf"
+SERVER_ONLY_FLAGS = "radqngufX"
 UNREACHABLE_OPTIONS = ("--headless", "--uds", "--grpc", "--ssl-cert-reqs")
 
 

@@ -30,6 +30,7 @@ SERVER_FLAGS: Flags = {
     "s": ("", "skip warmup, for debugging"),
     "f": ("", "turn the profiler on"),
     "M": ("MIB", "the indexer's scratch budget, as VLLM_SPARSE_INDEXER_MAX_LOGITS_MB (512)"),
+    "X": ("TOKENS", "length beyond which a prefill gathers its keys, as `bench --suite layer` prints it (an estimate)"),
     "B": ("N", "at most N prompt and N decode buckets (as many as vllm-gaudi's own default)"),
     "T": ("FILE", "request trace to fit the buckets to, as JSON or CSV"),
     "R": ("", "rehearse on this machine's CPU; -w may then be tiny-deepseek (the default) or tiny-glm"),

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from dsa_indexer.budget import BUDGET_VARIABLE
+from dsa_indexer.integrations.serving.settings import CROSSOVER
 from dsa_indexer.integrations.vllm import SWITCH
 from dsa_indexer.scripts.launcher import cards
 from dsa_indexer.scripts.launcher.arguments import server_command
@@ -53,6 +54,7 @@ GRAPH_VARIABLES = (
     "VLLM_FP32_SOFTMAX",
     "VLLM_GRAPH_RESERVED_MEM",
     BUDGET_VARIABLE,
+    CROSSOVER,
     SWITCH,
 )
 

@@ -65,6 +65,7 @@ class Settings:
     max_buckets: int | None
     trace: Path | None
     scratch_mb: int | None
+    crossover: int | None
     cache_dir: Path | None
     extra: ExtraArgs
     given: frozenset[str]
@@ -158,6 +159,7 @@ def read_settings(flags: Mapping[str, list[str]], environ: Mapping[str, str], co
         max_buckets=sources.count("B", MAX_BUCKETS),
         trace=sources.path("T"),
         scratch_mb=_scratch_mb(sources.flags.get("M")),
+        crossover=_count("-X", sources.flags["X"], MAX_STEP_TOKENS) if "X" in sources.flags else None,
         cache_dir=sources.path("c"),
         extra=sources.extra,
         given=frozenset(sources.given),

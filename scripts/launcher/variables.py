@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dsa_indexer.budget import BUDGET_VARIABLE
+from dsa_indexer.integrations.serving.settings import CROSSOVER
 from dsa_indexer.integrations.vllm import PLUGIN_NAME, SWITCH, is_on
 from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.model import Model
@@ -88,8 +89,11 @@ def add_server_variables(variables: Variables, settings: Settings, model: Model,
     if model.has_indexer:
         # Contiguous paged attention loses the order of a request's blocks, and an indexer needs positions.
         variables.default("VLLM_CONTIGUOUS_PA", "false")
-    elif settings.scratch_mb:
-        console.no_effect("M", "the model has no indexer")
+        if settings.crossover:
+            variables.for_flag("X", CROSSOVER, str(settings.crossover))
+    else:
+        for letter in sorted({"M", "X"}.intersection(settings.given)):
+            console.no_effect(letter, "the model has no indexer")
     if settings.cards > 1:
         variables.default("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")
     if any(name in settings.model_name for name in FP32_SOFTMAX_MODELS):

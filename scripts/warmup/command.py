@@ -10,8 +10,8 @@ from typing import Any
 
 from dsa_indexer import Indexer, IndexerConfig, checks
 from dsa_indexer.scripts.support import options
-from dsa_indexer.scripts.support.lone_rank import LoneRank
 from dsa_indexer.scripts.support.sizes import size
+from dsa_indexer.sharding.lone_rank import LoneRank
 from dsa_indexer.warmup import warm_up
 from dsa_indexer.warmup.cache_dir import INDUCTOR_VARIABLE, DamagedManifest, WarmupCache, cache_environment
 from dsa_indexer.warmup.facts import indexer_facts

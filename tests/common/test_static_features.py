@@ -7,7 +7,7 @@ import torch
 
 from dsa_indexer import Indexer
 from dsa_indexer.scripts.support import timing
-from dsa_indexer.scripts.support.lone_rank import LoneRank
+from dsa_indexer.sharding.lone_rank import LoneRank
 from dsa_indexer.warmup import warm_up
 from tests.support.gaudi.audit import gaudi_audit
 from tests.support.gaudi.stand_in import gaudi_stand_in

@@ -30,6 +30,8 @@ FAULTS = {
     "mask": (lambda: VALUES[MASK], "indexing by a tensor"),
     "assignment": (lambda: VALUES.clone().__setitem__(INDEX, VALUES[:2]), "indexing by a tensor"),
     "stable sort": (lambda: VALUES.argsort(stable=True), "stable sort"),
+    "NaN scalar": (lambda: VALUES.masked_fill(MASK, torch.nan), "runs eagerly"),
+    "searchsorted": (lambda: torch.searchsorted(VALUES, VALUES), "runs eagerly"),
     "topk depth": (lambda: VALUES.topk(3), "no power of two"),
 }
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dsa_indexer import Indexer
+from dsa_indexer import Indexer, SparseAttention
 from dsa_indexer.hpu import gaudi
 from dsa_indexer.hpu.gaudi import current_device
 from dsa_indexer.scripts.support.memory import peak_scratch
@@ -183,3 +183,20 @@ def test_the_cards_memory_counters_give_the_peak():
         indexer = Indexer(steps.small_config())
         assert gaudi.peak_memory_during(lambda: torch.zeros(1000)) == 4000
         assert peak_scratch(indexer, indexer.reserve) == 8 << 20
+
+
+@pytest.mark.parametrize("kind", ["device", "blocks"])
+def test_a_callers_hpu_graph_keeps_no_result_of_selection_or_attention(kind):
+    config = steps.small_config(max_scratch_mb=0.1)
+    table, lengths = steps.shuffled_table(config), ([30, 2] if kind == "device" else [1, 1], [900, 40])
+    with gaudi_stand_in() as card:
+        indexer = Indexer(config)
+        cache, attention = steps.filled_cache(indexer), SparseAttention(indexer, 3, 16, 8, 0.3)
+        latents = torch.randn(cache.scales.numel(), 24)
+
+        def layer(q, *inputs):
+            _, slots = steps.run_layer(indexer, steps.make_plan(indexer, kind, *lengths, table), cache, *inputs)
+            return attention(q, latents, slots).sum()
+
+        gaudi.as_hpu_graph(layer)(torch.randn(sum(lengths[0]), 3, 24), *steps.activations(config, sum(lengths[0])))
+    assert (card.captures, card.pinned_bytes) == (1, 0)

@@ -49,6 +49,9 @@ def test_tiles_cover_every_row_once(step, kind):
     tiles, tile_table = plan.schedule.launches, plan.schedule.tensors[0].tolist()
     visible, request_ids = plan.visible.numpy(), plan.request_ids.numpy()
     buckets = indexer._backend.buckets
+    if tiles.whole:
+        (((_, rows), _),) = tiles.scored + tiles.unscored
+        tile_table = [(line * rows, rows, request) for line, (request,) in enumerate(tile_table)]
 
     covered, cursor = np.zeros_like(visible), 0
     for number, (shape, spans) in enumerate((*tiles.scored, *tiles.unscored)):

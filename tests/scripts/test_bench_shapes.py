@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from dsa_indexer import Indexer, Plan
-from dsa_indexer.scripts.bench import host_costs, peers, shapes
+from dsa_indexer.hpu.attention import masks
+from dsa_indexer.scripts.bench import host_costs, layer, peers, shapes
 from dsa_indexer.scripts.bench.shapes import Shape
 from dsa_indexer.scripts.bench.workloads import Workload
 from dsa_indexer.scripts.cli import main
+from dsa_indexer.scripts.support import timing
 from dsa_indexer.scripts.support.traces import read_trace
 
 JUNK = 1e30
@@ -102,3 +104,25 @@ def test_planning_is_timed_only_when_the_plan_is_right(monkeypatch, capsys):
     assert [each["step"] for each in json.loads(capsys.readouterr().out)["results"]] == list(host_costs.PLANNED_STEPS)
     monkeypatch.setattr(Plan, "visible", property(lambda plan: plan.rows.visible - 1))
     assert main(["bench", "--suite", "planning", "--device", "cpu"]) == 1
+
+
+def test_the_layer_suite_times_only_right_results(capsys, monkeypatch):
+    monkeypatch.setattr(timing, "median_seconds", lambda indexer, call: 1e-3)
+    command = ["bench", "--suite", "layer", "--device", "cpu", "--model", "glm-5.2", "--only", "x 256", "--json"]
+    assert main(command) == 0
+    (result,) = json.loads(capsys.readouterr().out)["results"]
+    assert result["milliseconds"] == {"dense attention": 1, "masked": 1, "gathered": 1}
+    monkeypatch.setattr(masks, "unpack", lambda words, keys: words.new_ones((*words.shape[:-1], keys)).bool())
+    assert main(command) == 1
+
+
+def test_the_crossover_is_interpolated_between_timed_prefills():
+    times = {2048: {"dense": 1, "masked": 9, "gathered": 1}, 8192: {"masked": 2, "gathered": 3}}
+    times |= {16384: {"masked": 7, "gathered": 4}, 131072: {"gathered": 9}, None: {"masked": 9, "gathered": 1}}
+    assert layer.crossover([{"keys": keys, "milliseconds": each} for keys, each in times.items()]) == 10240
+
+
+@pytest.mark.slow
+def test_the_estimates_say_what_they_are(capsys):
+    assert main(["bench", "--suite", "estimate", "--chip", "gaudi3", "--model", "glm-5.2", "--only", "decode"]) == 0
+    assert "estimates for one of 8 GAUDI3 cards. None was measured." in capsys.readouterr().out

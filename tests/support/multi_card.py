@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from dsa_indexer import Indexer, IndexerConfig
-from dsa_indexer.sharding.ranks import Ranks
+from dsa_indexer.sharding.ranks import LayerRanks
 
 SHARDS = ("rows", "keys", "prefill", "prefill+keys")
 # Chunked prefills, a short one, decodes, a request without tokens, one of padding, one token alone, and nothing.
@@ -32,7 +32,7 @@ def sharded(config, where, group, shard, **options):
     return Indexer(config, **where, group=group, shard=shard, **options)
 
 
-class ThreadRank(Ranks):
+class ThreadRank(LayerRanks):
     """Only one thread runs at a time, since Triton's interpreter is not thread-safe."""
 
     def __init__(self, rank, size, board, barrier, turn):
@@ -46,6 +46,12 @@ class ThreadRank(Ranks):
         gathered = torch.cat(self._board)
         self._wait()
         return gathered
+
+    def add_up(self, tensor):
+        tensor.copy_(self.gather(tensor[None]).sum(0))
+
+    def exchange(self, tensor):
+        return self.gather(tensor[None])[:, self.rank].contiguous()
 
     def _wait(self):
         self._turn.release()

@@ -14,8 +14,8 @@ import torch
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.hpu.runner import CompilingRunner
 from dsa_indexer.scripts.cli import main
-from dsa_indexer.scripts.support.lone_rank import LoneRank
 from dsa_indexer.scripts.warmup import command
+from dsa_indexer.sharding.lone_rank import LoneRank
 from dsa_indexer.warmup.cache_dir import DamagedManifest, WarmupCache, cache_environment
 from dsa_indexer.warmup.facts import indexer_facts
 from tests.support.paths import DATA

@@ -9,13 +9,14 @@ from vllm_gaudi.attention.oot_mla import HPUMLAAttention, HPUMultiHeadLatentAtte
 
 from dsa_indexer.integrations.vllm.gaudi import support
 from dsa_indexer.integrations.vllm.gaudi.step import SparseStep
+from dsa_indexer.latent_format import LayerShape
 
 
 class IndexerModule(HostIndexer):
     dsa_step: SparseStep
 
     def forward(self, hidden_states: torch.Tensor, qr: torch.Tensor, positions: torch.Tensor, rotary_emb: Any) -> None:
-        """Projects only. The index buffer is filled when the layer attends."""
+        """Projects only. The layer selects when it attends."""
         heads, dim, rotated = self.n_head, self.head_dim, self.rope_dim
         q = self.wq_b(qr)[0].reshape(-1, heads, dim)
         k, weights = self.wk_weights_proj(hidden_states)[0].reshape(-1, dim + heads).split([dim, heads], 1)
@@ -30,13 +31,12 @@ class IndexerModule(HostIndexer):
 
 class AttentionModule(HPUMLAAttention):
     dsa_step: SparseStep
+    dsa_first: bool  # of this model, or of its pipeline stage
 
     def forward(self, q: torch.Tensor, kv_c_normed: torch.Tensor, k_pe: torch.Tensor, *_: Any, **__: Any) -> Any:
-        """Prefill absorbs the key projection into its queries as decode does, so both read the latents as they are."""
-        plain, rotated = q.split([self.qk_nope_head_dim, self.qk_rope_head_dim], 2)
-        q = torch.cat((torch.bmm(plain.transpose(0, 1), self.W_UK_T).transpose(0, 1), rotated), 2).contiguous()
         latent = torch.cat((kv_c_normed.reshape(-1, self.kv_lora_rank), k_pe.reshape(-1, self.qk_rope_head_dim)), 1)
-        return self._v_up_proj(self.dsa_step.attend(q, latent, self.kv_cache, get_forward_context().attn_metadata))
+        metadata = get_forward_context().attn_metadata
+        return self.dsa_step.attend(q, latent, (self.W_UK_T, self.W_UV), self.kv_cache, metadata, self.dsa_first)
 
 
 class Layer(NamedTuple):
@@ -65,7 +65,7 @@ def sparse_layers(model: torch.nn.Module) -> list[Layer]:
         _check_attention(attention)
         if indexer is not None:
             _check_indexer(indexer)
-    if len(set(map(geometry, (layer.attention for layer in layers)))) > 1:
+    if len({layer_shape(layer.attention) for layer in layers}) > 1:
         raise support.unsupported("attention layers of several shapes", "it serves DeepSeek V3.2 and GLM-5")
     return layers
 
@@ -74,24 +74,30 @@ def take_over(layers: list[Layer], step: SparseStep, registry: dict[str, Any]) -
     """`registry` is the server's table of the modules that want a cache."""
     for wrapper, attention, indexer in layers:
         attention.__class__, attention.dsa_step = AttentionModule, step
+        attention.dsa_first = wrapper is layers[0].wrapper
         wrapper.skip_topk = indexer is None  # revisions without an indexer of their own skip every one
         if indexer is not None:
             indexer.__class__, indexer.dsa_step = IndexerModule, step
             registry.pop(indexer.k_cache.prefix, None)  # or later revisions would allocate their BF16 keys as well
 
 
-def geometry(attention: Any) -> tuple[Any, ...]:
-    return attention.num_heads, attention.kv_lora_rank, attention.qk_rope_head_dim, attention.scale
+def layer_shape(attention: Any) -> LayerShape:
+    sizes = attention.qk_nope_head_dim, attention.qk_rope_head_dim, attention.kv_lora_rank, attention.v_head_dim
+    return LayerShape(attention.num_heads, *sizes, attention.scale, attention.W_UV.dtype)
 
 
 def _check_attention(attention: Any) -> None:
     support.require_method(attention, "forward", "q", "kv_c_normed", "k_pe")
-    support.require_method(attention, "_v_up_proj", "x")
-    support.require(attention, "num_heads", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "scale", "W_UK_T")
+    support.require(attention, "num_heads", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    support.require(attention, "scale", "W_UK_T", "W_UV")
+    heads, nope, _, latent, value, *_ = layer_shape(attention)
+    shapes = attention.W_UK_T.shape, attention.W_UV.shape
+    if shapes != ((heads, nope, latent), (heads, latent, value)):
+        raise support.mismatch(f"W_UK_T and W_UV have the shapes {list(shapes[0])} and {list(shapes[1])}")
 
 
 def _check_indexer(indexer: Any) -> None:
     support.require_method(indexer, "forward", "hidden_states", "qr", "positions", "rotary_emb")
-    support.require(indexer, "wq_b", "wk_weights_proj", "k_norm", "k_cache", "topk_indices_buffer")
+    support.require(indexer, "wq_b", "wk_weights_proj", "k_norm", "k_cache")
     support.require(indexer, "n_head", "head_dim", "rope_dim", "softmax_scale", "n_head_scale")
     support.require(indexer.k_cache, "prefix")

@@ -11,8 +11,8 @@ import torch
 
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.checks import FP8
-from dsa_indexer.scripts.support.lone_rank import LoneRank
 from dsa_indexer.scripts.support.scene import Scene
+from dsa_indexer.sharding.lone_rank import LoneRank
 
 pytestmark = [
     pytest.mark.vllm,

@@ -14,7 +14,7 @@ from dsa_indexer import (
     split_indexer_prefill_chunks,
     split_prefill_chunks,
 )
-from dsa_indexer.scripts.support.lone_rank import LoneRank
+from dsa_indexer.sharding.lone_rank import LoneRank
 from tests.support import backends
 from tests.support.paths import DATA
 

@@ -11,8 +11,8 @@ from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.hpu.indexer.numerics import Numerics
 from dsa_indexer.reference import top_positions
 from dsa_indexer.scripts import rank_share
-from dsa_indexer.scripts.support.lone_rank import LoneRank
 from dsa_indexer.scripts.support.memory import peak_scratch
+from dsa_indexer.sharding.lone_rank import LoneRank
 from tests.support import backends
 from tests.support.multi_card import SHARDS, STEPS, assert_equal_one_card, on_threads, serve, sharded, small_config
 

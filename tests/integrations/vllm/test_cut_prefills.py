@@ -7,7 +7,7 @@ import pytest
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.integrations.vllm import adapter
 from dsa_indexer.integrations.vllm.cut_prefills import CutPrefills
-from dsa_indexer.scripts.support.lone_rank import LoneRank
+from dsa_indexer.sharding.lone_rank import LoneRank
 
 
 def make(max_model_len):

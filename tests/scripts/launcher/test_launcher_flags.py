@@ -43,6 +43,7 @@ def test_defaults_are_intels(machine):
 @pytest.mark.parametrize(
     ("flags", "options", "variables"),
     [
+        ("-X 12K", {}, {"DSA_INDEXER_CROSSOVER": "12288"}),
         ("-x 500", {"--max-model-len": "512", BUDGET: "2048"}, {}),
         ("-x 1K -k 256", {"--max-model-len": "1024", BUDGET: "256"}, {"VLLM_DELAYED_SAMPLING": "false"}),
         ("-t 2 -r 2", {"--pipeline-parallel-size": "2"}, {"PT_HPU_ENABLE_LAZY_COLLECTIVES": "true"}),
@@ -146,6 +147,8 @@ def test_bad_input_is_named(machine, flags, error):
         ("-s", {"VLLM_SKIP_WARMUP": "false"}, "s"),
         ("-M 64", {"VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": "32"}, "M"),
         ("-M 64 -w llama", {}, "M"),
+        ("-X 8K", {"DSA_INDEXER_CROSSOVER": "4096"}, "X"),
+        ("-X 8K -w llama", {}, "X"),
         ("-c cache", {"PT_HPU_RECIPE_CACHE_CONFIG": "/mine,false,1"}, "c"),
         ("-m 3", {"HABANA_VISIBLE_MODULES": "0,1"}, "m"),
         ("-m 3", {"HLS_MODULE_ID": "0"}, "m"),

@@ -5,7 +5,9 @@ from unittest import mock
 
 import torch
 
+from dsa_indexer import Indexer
 from tests.support.gaudi.documented import DOCUMENTED, DTYPES
+from tests.support.gaudi.eager_rules import runs_eagerly
 from tests.support.gaudi.watching import Watcher, around_indexer_calls, is_view, tensors_in
 
 HOST_READS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "bincount"}
@@ -31,7 +33,9 @@ def gaudi_audit():
     def watch(indexer, method, arguments):
         if getattr(indexer, "_validate", False):
             return contextlib.nullcontext()
-        return audit.watching(host_tensors=arguments if method == "plan" else (), any_shape=method == "scores")
+        return audit.watching(
+            host_tensors=arguments if (method, type(indexer)) == ("plan", Indexer) else (), any_shape=method == "scores"
+        )
 
     with around_indexer_calls(watch):
         yield audit
@@ -101,12 +105,16 @@ def _check_call(name, args, kwargs):
         raise AuditError(f"host read: {name}")
     if name in TENSOR_INDEXING:
         raise AuditError(f"indexing by a tensor or a mask: {name}")
+    if runs_eagerly(name, args):
+        raise AuditError(f"an operator that hpu_backend runs eagerly, between recipes: {name}")
     if name not in DOCUMENTED:
         raise AuditError(f"undocumented operator: {name}")
     if name == "sort" and kwargs.get("stable"):
         raise AuditError("stable sort, which Gaudi hands to the CPU")
     if name == "topk" and args[1].bit_count() != 1:
         raise AuditError(f"topk depth {args[1]} is no power of two")
+    if name == "sdpa_recomp_fwd" and args[8] == "fast":
+        raise AuditError("FusedSDPA's fast softmax, which is wrong where a few keys dominate")
     if name in INDEXED and args[2].numel():
         low, high, size = int(args[2].min()), int(args[2].max()), args[0].shape[args[1]]
         if low < 0 or high >= size:

@@ -1,10 +1,15 @@
 """What the stand-in knows of a card: the graphs it has compiled and captured, and its memory."""
 
+import contextlib
+import functools
 import itertools
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from tests.support.gaudi.compile_only import CompileOnly
+from tests.support.gaudi.graphs import CaptureError, Graph, storage_of
 from tests.support.gaudi.watching import Watcher, is_view, tensors_in
 
 RESIDENT_BYTES = 3 << 30  # as if a model were loaded
@@ -24,7 +29,13 @@ class Card(Watcher):
         self.mark_steps = 0
         self.captures = 0
         self.replays = 0
-        self.kept_bytes = 0  # the inputs and outputs of HPU graphs
+        self.cuts = 0  # between recipes
+        self.refuses_eager_operators = True  # in the graphs that hpu_backend compiles
+        self.pinned_bytes = 0  # made in captures, then updated in place or filled by a collective
+        self.kept_bytes = 0  # those, and the graphs' inputs and outputs
+        self.freed = set()  # storages that a capture made, and that something other than its graph still refers to
+        self.capturing = False
+        self._replaying = False
         self._pending = []
         self._profile = None
 
@@ -34,6 +45,9 @@ class Card(Watcher):
 
     def see(self, func, args, kwargs):
         result = func(*args, **kwargs)
+        if self._replaying:
+            return result
+        self.refuse_freed(args)
         if is_view(func):
             # The bridge knows a view by its ancestry, which PyTorch does not keep in inference mode.
             for view in tensors_in(result):
@@ -45,6 +59,7 @@ class Card(Watcher):
         return result
 
     def launch(self):
+        self.cuts += 1
         if self._pending:
             self.recipes.add(tuple(self._pending))
             self._pending.clear()
@@ -65,23 +80,51 @@ class Card(Watcher):
         """
         graphs, forward = {}, module.forward
 
-        def capture_or_replay(*inputs):
-            key = tuple((x.shape, _ancestry(x)) if isinstance(x, torch.Tensor) else x for x in inputs)
+        @functools.wraps(forward)
+        def capture_or_replay(*args, bypass_hpu_graphs=False, warmup_mode=False, **kwargs):
+            if bypass_hpu_graphs:
+                return forward(*args, **kwargs)
+            if self.capturing:
+                raise CaptureError("an HPU graph can be neither captured nor replayed within a capture")
+            key = _key((args, kwargs))
             self.launch()
-            if key in graphs:
-                self.replays += 1
-                captured_inputs, outputs = graphs[key]
-                _overwrite(captured_inputs, inputs)
-                _overwrite(outputs, forward(*captured_inputs))
-            else:
-                self.captures += 1
-                graphs[key] = inputs, forward(*inputs)
-                self.kept_bytes += sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(graphs[key]))
-            self.launch()
-            return graphs[key][1]
+            if key not in graphs:
+                graphs[key] = (args, kwargs), *self._capture(forward, args, kwargs)
+            elif not warmup_mode:
+                _overwrite(graphs[key][0], (args, kwargs))
+                self._replay(graphs[key][1])
+            return graphs[key][2]
 
         module.forward = capture_or_replay
         return module
+
+    def _capture(self, forward, args, kwargs):
+        self.captures += 1
+        with mock.patch.object(self, "capturing", True), Graph(self) as graph:
+            outputs = forward(*args, **kwargs)
+        self.launch()
+        graph.finish(outputs)
+        self.pinned_bytes += graph.pinned_bytes
+        self.kept_bytes += graph.pinned_bytes + sum(tensor.nbytes for tensor in tensors_in(args, kwargs, outputs))
+        return graph, outputs
+
+    def _replay(self, graph):
+        self.replays += 1
+        with mock.patch.object(self, "_replaying", True):
+            graph.replay()
+
+    def refuse_freed(self, args):
+        if self.freed and any(storage_of(tensor) in self.freed for tensor in tensors_in(args)):
+            raise CaptureError("a tensor that was made during a capture is used after it, but the graph has freed it")
+
+    @contextlib.contextmanager
+    def compile_only(self):
+        with CompileOnly() as mode:
+            yield
+        mode.undo()
+
+    def env_setting(self, name, value):
+        return self.compile_only() if name == "PT_COMPILE_ONLY_MODE" and value else contextlib.nullcontext()
 
     def reset_peak_memory_stats(self, device=None):
         self._profile = torch.autograd.profiler.profile(profile_memory=True).__enter__()
@@ -100,16 +143,27 @@ def _ancestry(tensor):
     return getattr(tensor, "ancestry", ())
 
 
+def _key(value):
+    if isinstance(value, torch.Tensor):
+        return value.shape, _ancestry(value)
+    if isinstance(value, dict):
+        return _key(tuple(value.items()))
+    return tuple(map(_key, value)) if isinstance(value, (list, tuple)) else value
+
+
 def _describe(value):
     if isinstance(value, torch.Tensor):
         strides = None if value.is_contiguous() else value.stride()
         return value.shape, value.dtype, strides, value.storage_offset()
     if isinstance(value, (list, tuple)):
         return tuple(map(_describe, value))
+    if isinstance(value, torch.ScriptObject):  # a collective's group, boxed anew for each call
+        return None
     return repr(value)  # NaN must equal itself
 
 
 def _overwrite(targets, sources):
     with _disable_current_modes():
         for target, source in zip(tensors_in(targets), tensors_in(sources), strict=True):
-            target.copy_(source)
+            if target is not source:
+                target.copy_(source)

@@ -3,6 +3,7 @@
 This is the union of three tables in HabanaAI/gaudi-pytorch-bridge: docs/Pytorch_Operators.rst at 5a56187 (1.19.0),
 docs/Pytorch_Operators_Split_Dtypes.rst at b744980 and docs/Pytorch_Custom_Operators.rst at 0982a0f. An in-place
 operator shares its namesake's entry, and `_to_copy` has that of `Tensor.to`. Add an operator from those tables only.
+The collectives have the dtypes that process_group_lazy_hccl.cpp passes on without a cast to FP32.
 """
 
 import torch
@@ -40,13 +41,14 @@ OPERATORS_BY_DTYPES = {
     "f32 bf16 f16 i8 bool": "logical_or",
     "f32 bf16 f16 i64 i16": "rsub",
     "i64 i32 i16 i8 bool": "bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift",
-    "f32 bf16 f16 i16": "abs",
+    "f32 bf16 f16 i16": "abs exp",
     "f32 bf16 f16 i32": "index_add",
     "f32 bf16 i32 i16": "stack",
     "f32 bf16 f16 f8": "bmm mm",
     "f32 bf16 i32 i8": "new_full",
     "f32 bf16 f16": "_softmax relu",
-    "f32 bf16": "cast_to_fp8_v2 logsumexp",
+    "f32 bf16": "allreduce cast_to_fp8_v2 logsumexp sdpa_recomp_fwd",
+    "f32 bf16 f8 i64 i32": "alltoall_base",
     "f8": "fp8_gemm_v2",
 }
 

@@ -4,16 +4,24 @@ import contextlib
 import functools
 import warnings
 
+import numpy as np
 import torch
+
+from tests.support.gaudi import fused_sdpa
 
 FP8 = torch.float8_e4m3fn
 GAUDI2_MAX = 240.0
+VALUES = torch.arange(256, dtype=torch.uint8).view(FP8).float().numpy()
+GAUDI2_VALUES = np.where(abs(VALUES) > GAUDI2_MAX, np.float32("nan"), VALUES)
 SCHEMAS = (
     "cast_to_fp8_v2(Tensor input, Tensor? scale=None, bool stochastic_rounding=False, bool is_amax=False, "
     "ScalarType dtype=None, int[]? scale_shape=None) -> (Tensor, Tensor)",
     "fp8_gemm_v2(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype, "
     "Tensor? A_scale_inv=None, Tensor? B_scale_inv=None, Tensor? bias=None, bool accumulate=False, "
     "int[]? B_scale_shape=None) -> Tensor",
+    "sdpa_recomp_fwd(Tensor q, Tensor k, Tensor v, Tensor? attention_mask, float p, float scale, bool is_causal, "
+    "bool requires_backward, str softmax_mode, Tensor? valid_seq_len, str seq_padding_type) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
 )
 
 
@@ -24,6 +32,7 @@ def gaudi_kernels(chip):
     with torch.library._scoped_library("hpu", "IMPL") as hpu, torch.library._scoped_library("aten", "IMPL") as aten:
         hpu.impl("cast_to_fp8_v2", functools.partial(_cast, stops_at_240), "CPU")
         hpu.impl("fp8_gemm_v2", functools.partial(_gemm, stops_at_240), "CPU")
+        hpu.impl("sdpa_recomp_fwd", fused_sdpa.kernel, "CPU")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # PyTorch warns of any overridden kernel
             aten.impl("index_copy_", _index_copy_, "CPU")
@@ -39,6 +48,7 @@ def _declare():
         library.define(schema)
     torch.library.register_fake("hpu::cast_to_fp8_v2", _fake_cast, lib=library)
     torch.library.register_fake("hpu::fp8_gemm_v2", _fake_gemm, lib=library)
+    torch.library.register_fake("hpu::sdpa_recomp_fwd", fused_sdpa.fake_kernel, lib=library)
     return library
 
 
@@ -64,11 +74,12 @@ def _gemm(stops_at_240, a, trans_a, b, trans_b, d, out_dtype, *optional):
         raise TypeError(f"fp8_gemm_v2 takes FP8 and gives FP32 or BF16, got {a.dtype}, {b.dtype} and {out_dtype}")
     if d is not None or optional:
         raise NotImplementedError("the stand-in neither scales nor accumulates")
-    a, b = a.float(), b.float()
-    if stops_at_240:
-        for operand in (a, b):
-            operand.mul_(2.0**120).div_(2.0**120)  # overflows from 256 up, with no mask to upset memory tests
-    return ((a.mT if trans_a else a) @ (b.mT if trans_b else b)).to(out_dtype)
+    # In NumPy, whose temporaries the memory tests do not count: a card makes no FP32 copies.
+    values = GAUDI2_VALUES if stops_at_240 else VALUES
+    a, b = (values[torch._C.TensorBase.numpy(operand.view(torch.uint8))] for operand in (a, b))
+    with np.errstate(invalid="ignore"):
+        products = (a.swapaxes(-1, -2) if trans_a else a) @ (b.swapaxes(-1, -2) if trans_b else b)
+    return torch.from_numpy(products).to(out_dtype)
 
 
 def _fake_gemm(a, trans_a, b, trans_b, d, out_dtype, *optional):

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from dsa_indexer.integrations.serving.operands import Decode, Prefill
+from dsa_indexer.integrations.vllm.gaudi.step import DECODE_FIELDS, PREFILL_FIELDS
 from dsa_indexer.intmath import ceil_div
 from tests.support.gaudi import steps
 
@@ -36,3 +38,14 @@ def build(config, bucket, chunks, contexts, table):
         listed[request, : ceil_div(context, size)] = table[request, : ceil_div(context, size)]
     lengths = steps.ints(chunks + [0] * idle), steps.ints(contexts + [0] * idle)
     return Metadata(True, size, slots, listed.flatten() if blocks else None, *lengths)
+
+
+def as_step(metadata):
+    kind, fields = (Prefill, PREFILL_FIELDS) if metadata.is_prompt else (Decode, DECODE_FIELDS)
+    return kind(metadata.slot_mapping.flatten(), *(getattr(metadata, field) for field in fields[1:]))
+
+
+def of_step(step, block_size):
+    prefill = isinstance(step, Prefill)
+    fields = dict(zip(PREFILL_FIELDS if prefill else DECODE_FIELDS, step, strict=True))
+    return Metadata(prefill, block_size, **fields)

@@ -12,6 +12,8 @@ import torch
 
 from dsa_indexer.hpu import gaudi
 from tests.support.gaudi.card import Card
+from tests.support.gaudi.eager_rules import runs_eagerly
+from tests.support.gaudi.fused_sdpa import FusedSDPA
 from tests.support.gaudi.kernels import gaudi_kernels
 from tests.support.gaudi.watching import around_indexer_calls
 
@@ -61,12 +63,17 @@ def _modules(card, chip, cards):
     }
     if card.lazy:  # the bridge imports its graphs in no other mode
         hpu["wrap_in_hpu_graph"] = card.wrap_in_hpu_graph
+        hpu["is_current_stream_capturing"] = lambda: card.capturing
     contents = {
         ROOT: {"card": card},
         f"{ROOT}.torch": {},
         f"{ROOT}.torch.core": {"mark_step": card.mark_step},
         f"{ROOT}.torch.hpu": hpu,
         f"{ROOT}.torch.hpu.metrics": {"metric_global": lambda name: {"graph_compilation": card}.get(name)},
+        f"{ROOT}.torch.hpex": {},
+        f"{ROOT}.torch.hpex.kernels": {"FusedSDPA": FusedSDPA},
+        f"{ROOT}.torch.internal": {},
+        f"{ROOT}.torch.internal.bridge_config": {"env_setting": card.env_setting},
         f"{ROOT}.torch.utils": {},
         f"{ROOT}.torch.utils.internal": {"is_lazy": lambda: card.lazy},
     }
@@ -89,6 +96,11 @@ def _register_compile_backend():
         if card.lazy:
             raise RuntimeError("hpu_backend needs PT_HPU_LAZY_MODE=0")
         card.backend_compilations += 1
+        for node in graph.graph.nodes:
+            if card.refuses_eager_operators and isinstance(node.target, torch._ops.OpOverload):
+                name = node.target.overloadpacket.__name__
+                if runs_eagerly(name, torch.fx.map_arg(node.args, lambda source: source.meta.get("val"))):
+                    raise AssertionError(f"hpu_backend would run {name} eagerly, between recipes")
         return make_boxed_func(graph.forward)
 
     # Like the bridge's, it functionalises the graph through AOTAutograd.

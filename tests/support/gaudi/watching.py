@@ -2,14 +2,18 @@
 
 import contextlib
 import functools
+import threading
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsa_indexer import Indexer, SparseAttention
+from dsa_indexer.integrations.serving import decode, prefill
+from dsa_indexer.integrations.serving.layer import SparseLayer
 
 STEP_METHODS = ("plan", "plan_from_device", "plan_from_blocks", "store", "select", "scores", "to_slots")
+ROUTES = (prefill.DensePrefill, prefill.MaskedPrefill, prefill.GatheredPrefill, decode.DecodeRoute)
 
 
 class Watcher(TorchDispatchMode):
@@ -37,6 +41,17 @@ def tensors_in(*values):
             yield value
         elif isinstance(value, (list, tuple)):
             yield from tensors_in(*value)
+        elif isinstance(value, dict):
+            yield from tensors_in(*value.values())
+
+
+def written_by(func, args, kwargs):
+    if func.namespace == "c10d":  # their schemas do not say so
+        yield from tensors_in(args[0])
+    elif func._schema.is_mutable:
+        for place, argument in enumerate(func._schema.arguments):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                yield from tensors_in(args[place] if place < len(args) else kwargs.get(argument.name))
 
 
 def is_view(func):
@@ -45,20 +60,21 @@ def is_view(func):
 
 @contextlib.contextmanager
 def around_indexer_calls(context):
-    """Runs each step method of an hpu indexer, and sparse attention, within `context(owner, name, arguments)`."""
+    """Runs each step method of an hpu indexer, attention or layer within `context(owner, name, arguments)`."""
+    thread = threading.local()
 
     def wrapped(method):
         @functools.wraps(method)
-        def call(indexer, *args, **kwargs):
-            if getattr(indexer, "backend", "hpu") != "hpu" or torch.compiler.is_compiling():
-                return method(indexer, *args, **kwargs)
-            with context(indexer, method.__name__, (*args, *kwargs.values())):
-                return method(indexer, *args, **kwargs)
+        def call(owner, *args, **kwargs):
+            if torch.compiler.is_compiling() or getattr(owner, "backend", "hpu") != "hpu" or vars(thread):
+                return method(owner, *args, **kwargs)
+            with mock.patch.dict(vars(thread), inside=True), context(owner, method.__name__, (*args, *kwargs.values())):
+                return method(owner, *args, **kwargs)
 
         return call
 
-    with (
-        mock.patch.multiple(Indexer, **{name: wrapped(getattr(Indexer, name)) for name in STEP_METHODS}),
-        mock.patch.object(SparseAttention, "__call__", wrapped(SparseAttention.__call__)),
-    ):
+    methods = [(Indexer, name) for name in STEP_METHODS] + [(route, "attend") for route in ROUTES]
+    with contextlib.ExitStack() as patches:
+        for owner, name in (*methods, (SparseAttention, "__call__"), (SparseLayer, "plan")):
+            patches.enter_context(mock.patch.object(owner, name, wrapped(getattr(owner, name))))
         yield

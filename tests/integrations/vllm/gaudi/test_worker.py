@@ -12,8 +12,9 @@ import torch
 
 from dsa_indexer.checks import FP8
 from dsa_indexer.families.model_config import PRESETS
-from dsa_indexer.integrations import vllm as plugin
+from dsa_indexer.integrations.serving import self_test
 from dsa_indexer.integrations.vllm import gaudi as adapter
+from dsa_indexer.sharding.lone_rank import LoneRank
 from tests.support.gaudi import runner_metadata, steps
 from tests.support.gaudi.stand_in import gaudi_stand_in
 
@@ -40,30 +41,26 @@ def make_host(own_indexer, pattern="FSF"):
     class Indexer(torch.nn.Module):
         n_head, head_dim, rope_dim, softmax_scale, n_head_scale = 2, 16, ROPE, 0.25, 0.7
 
-        def __init__(self, prefix, buffer):
+        def __init__(self, prefix):
             super().__init__()
             self.wq_b, self.wk_weights_proj, self.k_norm = linear(HIDDEN, 32), linear(HIDDEN, 18), torch.tanh
             self.k_cache = registry[prefix] = Space(prefix=prefix, width=16)
-            self.topk_indices_buffer = buffer
 
         def forward(self, hidden_states, qr, positions, rotary_emb):
             raise AssertionError("the host's indexer ran")
 
     class Attention(torch.nn.Module):
         num_heads, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, scale, width = 3, LATENT, 4, ROPE, 0.3, 24
-        W_UK_T = torch.zeros(3, 4, LATENT)
+        v_head_dim, W_UK_T, W_UV = LATENT, torch.zeros(3, 4, LATENT), torch.eye(LATENT).repeat(3, 1, 1)
 
         def forward(self, q, kv_c_normed, k_pe, output_shape=None):
             raise AssertionError("dense attention ran")
 
-        def _v_up_proj(self, x):
-            return x[:, 0]
-
     class Wrapper(torch.nn.Module):
-        def __init__(self, number, kind, buffer):
+        def __init__(self, number, kind):
             super().__init__()
             self.mla_attn = registry[f"{number}.attn"] = Attention()
-            self.indexer = Indexer(f"{number}.k_cache", buffer) if kind == "F" else None
+            self.indexer = Indexer(f"{number}.k_cache") if kind == "F" else None
             self.is_sparse, self.skip_topk = True, kind == "S" or not own_indexer
 
         def forward(self, hidden, latent):
@@ -73,7 +70,7 @@ def make_host(own_indexer, pattern="FSF"):
             return self.mla_attn(q, latent[..., :LATENT], latent[:, None, :, LATENT:], output_shape=None)
 
     class Runner:
-        _PAD_BLOCK_ID, kv_caches = -1, ()
+        _PAD_BLOCK_ID, kv_caches, max_cudagraph_capture_size = -1, (), 64
         if own_indexer:
             dsa_index_topk, _dsa_index_width = 12, None
 
@@ -93,12 +90,14 @@ def make_host(own_indexer, pattern="FSF"):
             self.vllm_config, self.model_config, self.model_runner = vllm_config, vllm_config.model_config, Runner()
 
         def load_model(self):
-            buffer = torch.zeros(64, 12, dtype=torch.int32)
-            self.model_runner.model = torch.nn.ModuleList(Wrapper(*layer, buffer) for layer in enumerate(pattern))
+            self.model_runner.model = torch.nn.ModuleList(Wrapper(*layer) for layer in enumerate(pattern))
             self.model_runner.model.metadata_processor = Processor()
 
         def determine_available_memory(self):
             return FREE_BYTES
+
+        def compile_or_warm_up_model(self):
+            return "times"
 
     features = Space(use_contiguous_pa=False, defrag=False, merged_prefill=False, get_all=lambda: vars(features))
     config = Space(
@@ -119,9 +118,9 @@ def make_host(own_indexer, pattern="FSF"):
         kv_transfer_config=None,
     )
     metadata = dataclasses.make_dataclass("HPUAttentionMetadataV1", runner_metadata.Metadata._fields)
-    tensor_group = Space(rank_in_group=1, world_size=2, all_gather=lambda tensor, dim: torch.cat([tensor] * 2, dim))
+    tensor_group = Space(device_group=LoneRank(1, 2))
     modules = {
-        "vllm.distributed": {"get_tp_group": lambda: tensor_group, "get_dcp_group": None},
+        "vllm.distributed": {"get_tp_group": lambda: tensor_group},
         "vllm.forward_context": {"get_forward_context": lambda: context},
         "vllm.model_executor.models.deepseek_v2": {"Indexer": Indexer},
         "vllm_gaudi.platform": {"HpuPlatform": Platform},
@@ -151,9 +150,11 @@ def start(monkeypatch):
         return worker
 
     monkeypatch.setenv("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "1")
+    monkeypatch.setenv("DSA_INDEXER_CROSSOVER", "40")
+    monkeypatch.setattr("dsa_indexer.sharding.ranks.GroupRanks", lambda group: group)
     with gaudi_stand_in(mode="compile"):
         yield start_server
-    for package, name in ((adapter, "worker"), (adapter, "modules"), (plugin, "parallel")):  # they import this host
+    for package, name in ((adapter, "worker"), (adapter, "modules")):  # they import this host
         sys.modules.pop(f"{package.__name__}.{name}", None)
         vars(package).pop(name, None)
 
@@ -164,7 +165,7 @@ def test_every_layer_attends_to_what_its_indexer_selects(start, own_indexer, cap
     with caplog.at_level("INFO", "vllm.dsa_indexer"), mock.patch("logging.Logger.handle", caplog.handler.handle):
         worker = start(host)
     assert "is active: sparse attention in 3 layers, 2 with an indexer, top-k 12" in caplog.text
-    model, config = worker.model_runner.model, worker._step.indexer.config
+    model, config = worker.model_runner.model, worker._step.layer.indexer.config
     table = steps.shuffled_table(config)
     host.context.attn_metadata = runner_metadata.build(config, (2, 32, 0), [30, 5], [0, 0], table)
     generator = torch.Generator().manual_seed(0)
@@ -176,7 +177,7 @@ def test_every_layer_attends_to_what_its_indexer_selects(start, own_indexer, cap
     q = indexer.wq_b(hidden[0, 29])[0].view(2, 16)
     best = (weights[29] @ (q * sign @ (k.tanh() * sign).T).relu()).topk(12).indices
     for result in results:  # zero queries weigh the selected tokens alike
-        torch.testing.assert_close(result[29], latent[0, best, :LATENT].mean(0))
+        torch.testing.assert_close(result[29, :LATENT], latent[0, best, :LATENT].mean(0))
     assert model.metadata_processor._set_attn_bias("metadata", 1, 32) == "metadata"
     assert getattr(worker.model_runner, "dsa_index_topk", None) is None
 
@@ -190,7 +191,7 @@ def test_the_keys_are_fp8_and_fit_what_was_set_aside(start, own_indexer):
     assert [cache.keys is not None and cache.keys.dtype for cache in caches] == [FP8, False, FP8]
     hosts_pad_block = 3 * BLOCK * 24 * 4
     used = sum(tensor.nbytes for cache in caches for tensor in cache if tensor is not None) - hosts_pad_block
-    assert FREE_BYTES - 2 * hosts_pad_block < used + (1 << 20) <= FREE_BYTES
+    assert FREE_BYTES - 2 * hosts_pad_block < used + (1 << 20) + worker._step.layer.held_bytes <= FREE_BYTES
 
 
 def test_tensor_parallel_ranks_shard_by_rows(start, monkeypatch):
@@ -200,9 +201,34 @@ def test_tensor_parallel_ranks_shard_by_rows(start, monkeypatch):
     with pytest.raises(ValueError, match="DSA_INDEXER_MIN_SAVED_PAIRS must be a whole number, got '1e9'"):
         start(host)
     monkeypatch.setenv("DSA_INDEXER_MIN_SAVED_PAIRS", "1000000000000")
-    indexer = start(host)._step.indexer
-    assert indexer._sharded._min_saved_pairs == 10**12
-    assert (indexer.shard, indexer.runtime.ranks.rank, indexer.runtime.ranks.size) == ("rows", 1, 2)
+    layer = start(host)._step.layer
+    assert layer._min_saved_pairs == 10**12
+    assert (layer.collectives.ranks.rank, layer.collectives.ranks.size) == (1, 2)
+
+
+@pytest.mark.parametrize(("crossover", "source"), [("40", "DSA_INDEXER_CROSSOVER"), ("", "an estimate")])
+def test_the_log_gives_the_crossover_beyond_which_nothing_is_captured(start, monkeypatch, crossover, source):
+    monkeypatch.setenv("DSA_INDEXER_CROSSOVER", crossover)
+    with mock.patch.object(adapter.support, "log") as log:
+        worker = start(make_host(False))
+    keys = worker._step.layer.crossover
+    assert keys == 40 or not crossover
+    assert f"under a mask up to {keys} ({source})" in log.call_args.args[0]
+    assert "its prefill is slower than dense attention" in log.call_args.args[0]
+    assert worker.model_runner.max_cudagraph_capture_size == min(keys, 64)
+
+
+def test_the_self_test_follows_warmup_once_and_a_failure_stops_the_worker(start):
+    worker = start(make_host(False))
+    with (
+        mock.patch.object(self_test, "TOLERANCE", -1),
+        pytest.raises(RuntimeError, match="dsa-indexer's self-test failed in a gathered decode"),
+    ):
+        worker.compile_or_warm_up_model()
+    assert worker.compile_or_warm_up_model() == "times"
+    worker.model_runner.model[0].mla_attn.kv_cache.latents.fill_(1)
+    worker.compile_or_warm_up_model()
+    assert worker.model_runner.model[0].mla_attn.kv_cache.latents.all()
 
 
 def test_a_model_without_an_indexer_keeps_the_stock_worker(start):
@@ -232,6 +258,7 @@ def test_a_model_without_an_indexer_keeps_the_stock_worker(start):
         ("Indexer.forward", lambda self, hidden_states, qr: None, r"Indexer.forward takes \(hidden_states, qr\)"),
         ("Attention.forward", lambda self, q, kv_c_normed, k_pe, mask: None, "Attention.forward takes"),
         ("Attention.W_UK_T", mock.PropertyMock(side_effect=AttributeError), "Attention has no W_UK_T"),
+        ("Attention.W_UV", torch.zeros(3, 4, LATENT), "W_UK_T and W_UV have the shapes"),
         ("Attention.width", 32, r"a latent cache is torch.float32 \[1040, 32\]"),
         ("Runner.initialize_kv_cache", lambda self, kv_cache_config: None, "made 0 caches for 3 sparse layers"),
         ("metadata.__dataclass_fields__", {}, "HPUAttentionMetadataV1 has no block_groups"),
@@ -248,7 +275,10 @@ def test_what_is_unsupported_or_changed_is_refused(start, path, value, message):
         start(host)
 
 
-@pytest.mark.parametrize(("name", "value"), [("PT_HPU_USE_EAGER_FALLBACK", "0"), ("VLLM_HPU_MULTI_MODEL_CONFIG", "x")])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("PT_HPU_USE_EAGER_FALLBACK", "0"), ("VLLM_HPU_MULTI_MODEL_CONFIG", "x"), ("DSA_INDEXER_CROSSOVER", "8K")],
+)
 def test_unsupported_variables_are_refused(start, monkeypatch, name, value):
     host = make_host(False)
     host.config.model_config.enforce_eager = False
