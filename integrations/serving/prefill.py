@@ -81,7 +81,7 @@ class SelectingPrefill(PrefillRoute):
         for (_, own_tokens, *piece), keys in zip(self._rounds, self._most_keys, strict=True):
             yield self._run(
                 rounds.select_piece,
-                *self._run(rounds.own_queries, index.q, index.weights, own_tokens),
+                *self._run(rounds.own_queries, index.q, index.weights, own_tokens, indexer=self._indexer),
                 *(index.keys, index.scales, *piece),
                 indexer=self._indexer,
                 most_keys=keys,

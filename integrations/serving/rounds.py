@@ -7,6 +7,7 @@ import torch
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.config import max_blocks
 from dsa_indexer.hpu.indexer.buckets import MAX_TILE_ROWS
+from dsa_indexer.hpu.indexer.numerics import Numerics
 from dsa_indexer.integrations.serving.operands import Bucket, Prefill
 from dsa_indexer.intmath import ceil_div, pow2_ladder, round_up
 from dsa_indexer.planning.rows import floor_div, iota, joined, take
@@ -91,8 +92,12 @@ def open_rounds(step: Prefill, *, config: IndexerConfig, rounds: Rounds) -> tupl
     return table, [Round(*(field[number].clone() for field in fields)) for number in range(rounds.number)]
 
 
-def own_queries(q: torch.Tensor, weights: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return q.index_select(0, tokens), weights.index_select(0, tokens)
+def own_queries(
+    q: torch.Tensor, weights: torch.Tensor, tokens: torch.Tensor, *, indexer: Indexer
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantised here. In one program with the scores, a compiler works out each scale again for every product."""
+    numerics = Numerics(indexer.config.key_format, indexer.fp8_max, indexer.runtime.platform)
+    return numerics.quantize_queries(q.index_select(0, tokens).float(), weights.index_select(0, tokens).float())
 
 
 def select_piece(

@@ -1,5 +1,6 @@
 """Measures an indexer's memory on whatever device it runs."""
 
+import gc
 import itertools
 import os
 from collections.abc import Callable
@@ -16,6 +17,7 @@ def peak_scratch(indexer: Indexer, action: Callable[[], object]) -> int:
     Give `select` an `out`, or its result counts too.
     """
     held = indexer.runtime.budget.scratch.held
+    gc.collect()  # or garbage that is freed meanwhile would hide as much scratch
     if indexer.device.type == "hpu":
         return held + gaudi.peak_memory_during(action)
     if indexer.device.type == "cuda":

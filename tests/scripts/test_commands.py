@@ -18,10 +18,8 @@ def small_shapes(monkeypatch):
 
 @pytest.fixture
 def worst_keys_win(monkeypatch):
-    merge = selection.merge
-    monkeypatch.setattr(
-        selection, "merge", lambda best, positions, scores, first: merge(best, positions, -scores, first)
-    )
+    merged = selection.merged
+    monkeypatch.setattr(selection, "merged", lambda best, scores, *rest: merged(best, -scores, *rest))
 
 
 def test_check_reports_each_case(capsys):

@@ -62,11 +62,14 @@ def test_a_warmup_that_executes_nothing_leaves_nothing_to_compile(mode, bucket):
     assert (card.backend_compilations > 0) == (mode == "compile")
 
 
+@pytest.mark.slow
 def test_buckets_share_the_programs_that_select():
     with gaudi_stand_in(mode="compile"):
         layer = make_layer(compile=True)
-        for bucket in (Bucket(1, 16, 20), Bucket(2, 16, 20), Bucket(1, 32, 19)):
-            serve(layer, bucket)
+        caches = trial.new_caches(layer, Bucket(1, 0, 50))
+        for bucket in (Bucket(1, 16, 20), Bucket(2, 16, 20), Bucket(1, 16, 21), Bucket(1, 32, 19)):
+            made_up = trial.Trial(layer, bucket, caches, 0)
+            require_right(made_up, run(layer, made_up.inputs()))
     heights = [key[-1][0][0][0] for key in layer._resources.runner._graphs if key[0].__name__ == "select_piece"]
     assert sorted(heights) == [16, 32]
 

@@ -1,12 +1,11 @@
 """Runs vllm-gaudi's own source on the CPU, with the stand-in for a card, and prints what a tiny model generates.
 
-    python -m gaudi.real_server CHECKOUT MODEL MODE DTYPE
+    python -m tests.integrations.vllm.gaudi.real_server CHECKOUT MODEL MODE OPTIONS
 
 The source is read with "cpu" in place of its device's name. The vLLM that it was written for must be importable.
-With torchrun's variables set, it is one of several tensor-parallel ranks.
+OPTIONS are further arguments of `vllm.LLM`, as JSON. With torchrun's variables set, this is one of several ranks.
 """
 
-import contextlib
 import importlib.machinery
 import json
 import os
@@ -20,6 +19,8 @@ from unittest import mock
 
 import torch
 
+from dsa_indexer import Indexer
+from tests.support.gaudi import runner_metadata
 from tests.support.gaudi.stand_in import ROOT, gaudi_stand_in
 
 ENTRY_POINTS = """
@@ -42,6 +43,7 @@ SETTINGS = {
     "VLLM_PROMPT_USE_FUSEDSDPA": "false",
     "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": "8",  # so that a prefill loops
     "DSA_INDEXER_MIN_SAVED_PAIRS": "1",  # and is divided among ranks
+    "DSA_INDEXER_CROSSOVER": "256",
 }
 REWRITES = {
     r"""(["'])hpu\1""": '"cpu"',
@@ -57,7 +59,8 @@ REWRITES = {
     r"(?m)^    register_model\(\)": "    import vllm_gaudi.models.deepseek_v2",  # others need torchvision
     r"(?m)^        apply_model_specific_patches\(self\)": "",  # likewise; none is for these models
 }
-BUCKETS = "([1, 2], 128, 0)\n(1, 256, [0, 4])\n(1, 128, 4)\n([2, 4], 1, 16)\n"
+TOPK = 128  # one block, so that some buckets are dense
+BUCKETS = "([1, 2], 128, 0)\n(1, 256, [0, 4])\n(1, 128, [1, 4])\n(1, 1, 1)\n(4, 1, [4, 16])\n"
 NEW_TOKENS = 8
 
 
@@ -72,10 +75,10 @@ def plain_experts(hidden_states, expert_routing_table, router_weights, w12, w3, 
 
 
 def prompts():
-    """Two rounds. Chunks leave unaligned contexts, short prompts share a batch, and the last hits a prefix."""
+    """Rounds of them. Chunks leave unaligned contexts, short prompts share a batch, and two hit a prefix."""
     rng = random.Random(0)
     first = [[rng.randrange(256) for _ in range(length)] for length in (70, 45, 500, 333)]
-    return first, [first[2][:300] + first[0]]
+    return first, [first[1][::-1]], [first[3][:140] + first[1]], [first[2][:300] + first[0]]
 
 
 def rewrite_on_import(checkout):
@@ -107,12 +110,6 @@ def rotate(x, cos, sin, positions, offset, mode):
     return x * cos + turned * sin
 
 
-def run_uncaptured(module, **_):
-    forward = module.forward
-    module.forward = lambda *args, bypass_hpu_graphs=False, **kwargs: forward(*args, **kwargs)
-    return module
-
-
 def complete_the_bridge():
     """What vllm-gaudi needs of it, beyond what the back end does."""
     space, nothing = types.SimpleNamespace, lambda *_, **__: None
@@ -120,12 +117,10 @@ def complete_the_bridge():
         "torch": {"torch": torch},
         "torch.hpu": {
             "mem_get_info": lambda: (64 << 20, 128 << 20),
-            "wrap_in_hpu_graph": run_uncaptured,
             "random": space(manual_seed_all=nothing),
             "Stream": type("Stream", (), {}),
             "Event": type("Event", (), {}),
         },
-        "torch.hpex": {},
         "torch.hpex.kernels": {
             "apply_rotary_pos_emb": rotate,
             "RotaryPosEmbeddingMode": space(BLOCKWISE="halves", PAIRWISE="pairs"),
@@ -133,8 +128,6 @@ def complete_the_bridge():
         "torch.hpex.normalization": {
             "FusedRMSNorm": space(apply=lambda x, weight, eps: torch.rms_norm(x, weight.shape, weight, eps))
         },
-        "torch.internal": {},
-        "torch.internal.bridge_config": {"env_setting": lambda *_: contextlib.nullcontext()},
         "torch.utils.experimental": {
             "_data_ptr": torch.Tensor.data_ptr,
             "_get_device_type": lambda: 3,
@@ -151,7 +144,7 @@ def complete_the_bridge():
         sys.modules[ROOT + name].__spec__ = importlib.machinery.ModuleSpec(ROOT + name, None)
 
 
-def serve(model, mode, dtype):
+def serve(card, model, mode, options):
     from vllm import LLM, SamplingParams
     from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
@@ -160,26 +153,21 @@ def serve(model, mode, dtype):
     with mock.patch.object(type(current_platform), "device_type", "hpu"):  # by which our plugin knows it
         load_general_plugins()
     registry._run_in_subprocess = lambda inspect_model: inspect_model()  # a subprocess would lack the stand-in
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
-    llm = LLM(
-        model,
-        dtype=dtype,
-        skip_tokenizer_init=True,
-        enforce_eager=mode == "eager",
-        max_model_len=640,
-        max_num_batched_tokens=256,
-        max_num_seqs=4,
-        async_scheduling=False,
-        tensor_parallel_size=ranks,
-        distributed_executor_backend="uni" if ranks == 1 else "external_launcher",
-    )
-    worker = llm.llm_engine.model_executor.driver_worker.worker
-    programs, observer = programs_compiled(), Observer(worker.model_runner.model.model, worker._step._attention)
-    gathers = []
-    if ranks > 1:
-        group = worker._step.indexer.runtime.ranks._ranks
-        group.gather = mock.Mock(side_effect=group.gather)
-        gathers = group.gather.call_args_list
+    ranks, observer = int(os.environ.get("WORLD_SIZE", 1)), Observer()
+    defaults = {
+        "dtype": "float32",
+        "skip_tokenizer_init": True,
+        "enforce_eager": mode == "eager",
+        "max_model_len": 640,
+        "max_num_batched_tokens": 256,
+        "max_num_seqs": 4,
+        "async_scheduling": False,
+        "tensor_parallel_size": ranks,
+        "distributed_executor_backend": "uni" if ranks == 1 else "external_launcher",
+    }
+    llm = LLM(model, **defaults | options)
+    observer.start(llm.llm_engine.model_executor.driver_worker.worker)
+    warmed = programs_compiled(), card.captures, len(card.recipes)
     sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=0, ignore_eos=True, detokenize=False)
     requests = [
         {
@@ -194,9 +182,12 @@ def serve(model, mode, dtype):
     return {
         "requests": requests,
         "prefills": observer.prefills,
+        "routes": sorted(observer.routes),
         "selections": observer.selections,
-        "gathers": len(gathers),
-        "programs": [programs, programs_compiled()],
+        "warmed": warmed,
+        "in all": (programs_compiled(), card.captures, len(card.recipes)),
+        "replays": card.replays,
+        "pinned bytes": card.pinned_bytes,
     }
 
 
@@ -208,35 +199,45 @@ def programs_compiled():
 
 
 class Observer:
-    """Notes each prefill's lengths, and each selection as (keys seen, positions chosen)."""
+    """Notes each step's route, each prefill's lengths, and each selection as (keys seen, positions chosen)."""
 
-    def __init__(self, model, attention):
-        self.prefills, self.selections, self._position_of = [], [], {}
-        model.register_forward_pre_hook(self._before_step, with_kwargs=True)
-        attention._backend.attend = self._noting(attention._backend.attend)
+    def __init__(self):
+        self.prefills, self.routes, self.selections = [], set(), []
+        select = Indexer.select
 
-    def _before_step(self, model, args, kwargs):
-        from vllm.forward_context import get_forward_context
+        # An operator, so that compiled and replayed graphs call it too.
+        @torch.library.custom_op("dsa_tests::note", mutates_args=())
+        def note(indices: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+            rows = zip(visible.tolist(), indices.tolist(), strict=False)
+            self.selections += [(seen, chosen) for seen, chosen in rows if seen > TOPK]
+            return indices.clone()
 
-        metadata = get_forward_context().attn_metadata
-        self._positions = kwargs["positions"].flatten().tolist()
-        self._position_of.update(zip(metadata.slot_mapping.flatten().tolist(), self._positions, strict=True))
-        if metadata.is_prompt:
-            self.prefills.append([metadata.seq_lens_tensor.tolist(), metadata.context_lens_tensor.tolist()])
+        note.register_fake(lambda indices, visible: indices.new_empty(indices.shape))
 
-    def _noting(self, attend):
-        def call(*tensors):
-            for position, slots in zip(self._positions, tensors[2].tolist(), strict=True):
-                if min(slots) >= 0:
-                    self.selections.append((position + 1, [self._position_of[slot] for slot in slots]))
-            attend(*tensors)
+        def noting(indexer, plan, *operands):
+            indices = select(indexer, plan, *operands)
+            return indices if indices.is_meta else note(indices, plan.visible)
 
-        return call
+        Indexer.select = noting
+
+    def start(self, worker):
+        self.selections.clear()
+        execute = worker.model_runner._execute_model_generic
+
+        def noting(tokens, positions, metadata, *args, **kwargs):
+            step = runner_metadata.as_step(metadata)
+            self.routes.add(f"{worker._step.layer.choose(step.bucket)} {type(step).__name__.lower()}")
+            if metadata.is_prompt:
+                self.prefills.append([metadata.seq_lens_tensor.tolist(), metadata.context_lens_tensor.tolist()])
+            return execute(tokens, positions, metadata, *args, **kwargs)
+
+        worker.model_runner._execute_model_generic = noting
 
 
-def main(checkout, model, mode, dtype):
+def main(checkout, model, mode, options):
     torch.plain_experts = plain_experts
-    with tempfile.TemporaryDirectory() as folder, gaudi_stand_in(mode="lazy" if mode == "lazy" else "compile"):
+    bridge = "lazy" if mode == "lazy" else "compile"
+    with tempfile.TemporaryDirectory() as folder, gaudi_stand_in(mode=bridge) as card:
         package = Path(folder, "vllm_gaudi-0.dist-info")
         package.mkdir()
         (package / "METADATA").write_text("Name: vllm-gaudi\nVersion: 0\n")
@@ -246,7 +247,7 @@ def main(checkout, model, mode, dtype):
         os.environ.update(SETTINGS, VLLM_BUCKETING_FROM_FILE=f"{folder}/buckets", VLLM_CACHE_ROOT=folder)
         complete_the_bridge()
         rewrite_on_import(checkout)
-        print("RESULT", json.dumps(serve(model, mode, dtype)))
+        print("RESULT", json.dumps(serve(card, model, mode, json.loads(options))))
 
 
 if __name__ == "__main__":

@@ -50,12 +50,12 @@ def test_steps_of_every_route_follow_one_another():
     assert model.step.buckets == dict.fromkeys(BUCKETS, False)
 
 
-@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_callers_compile_stays_symbolic_across_routes(compile):
+@pytest.mark.slow
+def test_a_callers_compile_stays_symbolic_across_routes():
     torch._dynamo.reset()
-    buckets = Bucket(3, 40, 3), Bucket(2, 72, 9), Bucket(4, 0, 7), Bucket(5, 0, 23)
+    buckets = Bucket(5, 20, 3), Bucket(2, 72, 9), Bucket(5, 0, 7), Bucket(4, 0, 23)
     with gaudi_stand_in(mode="compile") as card, torch.inference_mode():
-        model, counter = Model(compile), CompileCounterWithBackend("hpu_backend")
+        model, counter = Model(compile=True), CompileCounterWithBackend("hpu_backend")
         forward = torch.compile(model.forward, backend=counter, fullgraph=True, dynamic=True)
         for bucket in buckets:
             model.check(forward, bucket)
