@@ -147,12 +147,13 @@ def test_chunks_off_the_grid_give_the_unchunked_result():
 def test_padded_pairs_on_the_mooncake_trace():
     warmed = Warmed(IndexerConfig())
     requests = [each for each in read_trace(MOONCAKE).requests if each.prompt_tokens + each.output_tokens <= 131072]
-    scored = causal = 0
+    scored = needed = 0
     for step in Scheduler(warmed.config, requests[:400], 16384, 0).steps():
         scored += warmed.check(step.query_lens, step.seq_lens)
         rows, lengths = np.array(step.query_lens), np.array(step.seq_lens)
-        causal += int((rows * (2 * lengths - rows + 1) // 2).sum())
-    assert scored <= 1.15 * causal
+        rows = np.clip(lengths - warmed.config.topk, 0, rows)  # a row that sees at most top-k keys needs no scores
+        needed += int((rows * (2 * lengths - rows + 1) // 2).sum())
+    assert needed <= scored <= 1.15 * needed
 
 
 @pytest.mark.skipif(not TRACES.exists(), reason="needs the Mooncake and Azure traces")
