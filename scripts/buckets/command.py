@@ -32,6 +32,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--whole-drafts", action="store_true", help="cover only empty and full drafts, for less memory in warmup"
     )
+    parser.add_argument(
+        "--data-parallel", action="store_true", help="also cover the steps that data-parallel ranks pad each other to"
+    )
     add_size("--max-prompt-buckets", "default: as many as the exp strategy has")
     add_size("--max-decode-buckets", "default: as many as the exp strategy has")
     options.add_trace_options(parser, "the requests to fit")
@@ -58,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
         args.speculative_tokens,
         contiguous_pa=switch(os.environ, "VLLM_CONTIGUOUS_PA", False),
         partial_drafts=not args.whole_drafts,
+        data_parallel=args.data_parallel,
     )
     picture = f"{args.output}.png" if args.plot is True else args.plot
     options.check_paths({"--trace": args.trace, "--output": args.output, "--plot": picture})

@@ -3,6 +3,7 @@
 Between neighbouring bucket edges all steps land alike, so the least step of each such cell speaks for the rest.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -68,6 +69,18 @@ def cold_draft(listed: Sequence[Bucket], warm: Sequence[Bucket], limits: ServerL
         cold = ~_among(shapes, warm)
         steps += zip(batch[cold].tolist(), blocks[cold].tolist(), strict=True)
     return min(steps, key=lambda step: step[::-1], default=None)
+
+
+def covers_ranks(served: BucketSet, warm: BucketSet, limits: ServerLimits) -> bool:
+    """Whether steps stay warm when data-parallel ranks pad them to each other's. Drafts multiply one rank's alone."""
+    widths = {batch: blocks for batch, _, blocks in served.decode}
+    if limits.speculative_tokens:
+        return False
+    reach = limits.decode_ceiling if limits.contiguous_pa else limits.sequence_blocks
+    if any(blocks < min(batch * reach, limits.decode_ceiling) for batch, blocks in widths.items()):
+        return False
+    prompts = set(warm.prompt)
+    return all(tuple(map(max, *pair)) in prompts for pair in itertools.combinations(prompts, 2))
 
 
 def worst_padding(served: BucketSet, limits: ServerLimits) -> float:

@@ -19,6 +19,11 @@ MAX_BUCKETS = 2048  # of each kind
 MAX_PADDING = 0.5
 BATCHED_SHARE = 0.25  # of the prompt buckets, for batches of several prompts
 BATCHED_PADDINGS = (0.15, 0.25, 0.35, 0.5, 0.75)  # the finest that fits that share is taken
+RANKS_COVERED = "Steps that data-parallel ranks pad to each other's size are covered too."
+RANKS_UNCOVERED = (
+    "Steps that data-parallel ranks pad to each other's size may compile: "
+    "they are covered only without drafts, batched prompts or a padding bound."
+)
 
 
 def design_buckets(
@@ -139,6 +144,8 @@ def _notes(buckets: BucketSet, limits: ServerLimits, max_padding: float | None) 
     notes.append(f"The decode buckets assume VLLM_CONTIGUOUS_PA={str(limits.contiguous_pa).lower()}.")
     if limits.max_prefill_seqs > 1:
         notes.append(f"The server batches prompts only under VLLM_PROMPT_BS_BUCKET_MAX={limits.max_prefill_seqs}.")
+    if limits.data_parallel:
+        notes.append(RANKS_COVERED if coverage.covers_ranks(served, warm, limits) else RANKS_UNCOVERED)
     if limits.speculative_tokens:
         notes += _speculation_notes(served.decode, limits)
     if max_padding is not None and (worst := coverage.worst_padding(served, limits)) > max_padding + 1e-9:
@@ -153,7 +160,8 @@ def _speculation_notes(served: Sequence[Bucket], limits: ServerLimits) -> list[s
     if drafts.covered_factors(limits):
         notes.append(f"Drafts of any length are covered, so warmup's largest decode is up to {tokens} times as large.")
     elif tokens > 1:
-        remedy = f"; covering it takes a chunk size of {drafts.largest_batch(limits)}" if limits.partial_drafts else ""
+        longer_chunk = f"; covering it takes a chunk size of {drafts.largest_batch(limits)}"
+        remedy = longer_chunk if limits.partial_drafts else ", unless dsa-indexer's plugin is on, which pads its drafts"
         notes.append(f"A decode whose longest draft is neither 0 nor {tokens} tokens may compile{remedy}.")
     return notes
 

@@ -7,13 +7,14 @@ from numpy.typing import ArrayLike
 
 from dsa_indexer.warmup.server_buckets.bucket_set import Bucket
 from dsa_indexer.warmup.server_buckets.phases import Phase
+from dsa_indexer.warmup.server_buckets.product_search import ProductSearch
 from dsa_indexer.warmup.server_buckets.search import Grid, Search
 
-MAX_ROWS, MAX_COLUMNS = 64, 160
+MAX_ROWS, MAX_COLUMNS = 64, 224
 TRACE_ROWS, TRACE_COLUMNS = 16, 64  # more candidates, where a trace's steps gather
 TYPICAL_SHARE = 0.05  # of the weight beside a trace, so that other traffic is not left with the coarsest buckets
 START_ROWS = (0.6, 0.85, 1.1)  # as multiples of the square root of the count
-ROUNDS, BOOST = 4, 3
+ROUNDS, BOOST = 4, 1.5
 
 Skeleton = dict[int, list[int]]
 """The columns that each row must have."""
@@ -60,9 +61,10 @@ def fit(
     # Whichever cost of whichever service is padded more than by the rival weighs more in the next round.
     judged = typical if trace is None else [trace]
     to_beat = np.array([phase.padding(rival, steps) for steps in judged])
+    search = ProductSearch if phase.same_columns and not skeleton else Search
     attempts = []
     for _ in range(ROUNDS if 0 < len(rival) <= count and not skeleton else 1):
-        chosen = Search(grid, np.einsum("st,strc->trc", weights, demands)).best(starts, count)
+        chosen = search(grid, np.einsum("st,strc->trc", weights, demands)).best(starts, count)
         buckets = sorted({phase.bucket(int(rows[row]), int(columns[column])) for row, column in np.argwhere(chosen)})
         paddings = np.array([phase.padding(buckets, steps) for steps in judged])
         behind = paddings > to_beat
@@ -149,7 +151,8 @@ def _starts(
         grid.allowed &= grid.pinned.cumsum(axis=1) > 0  # the bound starts from the smallest bucket
         return [grid.pinned]
     starts = [_start(grid, rows, min(round(factor * count**0.5), count)) for factor in START_ROWS]
-    if not phase.whole_rows:
+    # A data-parallel rank looks for its blocks in the row of the largest batch, so no row may end early.
+    if phase.same_columns or not (phase.whole_rows or phase.limits.data_parallel):
         return starts
     grid.pinned |= starts[1]
     grid.allowed &= grid.pinned.any(axis=1, keepdims=True)

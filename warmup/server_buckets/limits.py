@@ -23,6 +23,7 @@ class ServerLimits:
 
     Under `contiguous_pa` (`VLLM_CONTIGUOUS_PA`) a decode's blocks are its highest block id plus one, not their count.
     `partial_drafts` says whether a decode's longest draft may be shorter than `speculative_tokens`, yet not empty.
+    Under `data_parallel`, the ranks pad each dimension of a step to the largest that any of them has.
     """
 
     max_model_len: int
@@ -34,12 +35,13 @@ class ServerLimits:
     speculative_tokens: int = 0
     contiguous_pa: bool = False
     partial_drafts: bool = True
+    data_parallel: bool = False
 
     def __post_init__(self) -> None:
         for name, (low, high) in INTEGER_LIMITS.items():
             object.__setattr__(self, name, checks.integer(name, getattr(self, name), low, high))
-        checks.choice("contiguous_pa", self.contiguous_pa, (False, True))
-        checks.choice("partial_drafts", self.partial_drafts, (False, True))
+        for name in ("contiguous_pa", "partial_drafts", "data_parallel"):
+            checks.choice(name, getattr(self, name), (False, True))
         if self.num_blocks is not None:
             object.__setattr__(self, "num_blocks", checks.integer("num_blocks", self.num_blocks, 1))
             if self.num_blocks < self.sequence_blocks:

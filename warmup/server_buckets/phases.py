@@ -16,12 +16,12 @@ from dsa_indexer.warmup.server_buckets.limits import ServerLimits
 from dsa_indexer.warmup.server_buckets.padding import Padding
 from dsa_indexer.warmup.server_buckets.upstream import server
 
-QUERY_STEP = 128
-SHORT_CHUNK, SHORT_CHUNK_STEP = 2048, 64
+QUERY_STEP = 64
 FINEST_QUERY_STEP = 32  # that of vllm-gaudi's own fallback
-SMALLEST_BOUNDED_BLOCKS = 32
-TOKEN_IMPORTANCE, BATCH_IMPORTANCE = 0.5, 1.25
-BREAK_EVEN_KEYS = 8192  # roughly where a token's attention costs as much as the rest of the model
+SMALLEST_BOUNDED_QUERY, SMALLEST_BOUNDED_BLOCKS = 128, 32
+TOKEN_IMPORTANCE, BATCH_IMPORTANCE = 0.4, 1.25
+# Padded pairs matter more where a token sees more keys. The power is below 1, or short prompts would get no buckets.
+UNIT_KEYS, KEYS_POWER = 32768, 0.55
 
 
 def ladder(first: int, last: int, step: int, max_padding: float, offset: float = 0) -> list[int]:
@@ -41,6 +41,8 @@ class Phase(ABC):
     last_column: int
     whole_rows = False
     """Whether each row must reach the last column."""
+    same_columns = False
+    """Whether all rows must have the same columns."""
 
     def __init__(self, limits: ServerLimits) -> None:
         self.limits = limits
@@ -97,10 +99,10 @@ class Prompts(Phase):
 
     def __init__(self, limits: ServerLimits) -> None:
         super().__init__(limits)
-        step = QUERY_STEP if limits.max_query >= SHORT_CHUNK else SHORT_CHUNK_STEP
-        self.row_step = max(min(step, limits.block_size), 2)
+        self.row_step = max(min(QUERY_STEP, limits.block_size), 2)
         self.last_row = limits.max_query
         self.first_column, self.last_column = 0, limits.max_context_blocks
+        self.same_columns = limits.data_parallel
 
     def bucket(self, row: int, column: int) -> Bucket:
         return 1, row, column
@@ -114,7 +116,7 @@ class Prompts(Phase):
 
     def importance(self, steps: np.ndarray) -> tuple[float, float]:
         keys = np.average(steps.sum(axis=1), weights=steps[:, 0])
-        return TOKEN_IMPORTANCE, keys / (keys + BREAK_EVEN_KEYS)
+        return TOKEN_IMPORTANCE, (keys / UNIT_KEYS) ** KEYS_POWER
 
     def price(self, row: np.ndarray, column: np.ndarray) -> np.ndarray:
         return row * (row + column * self.limits.block_size)
@@ -129,7 +131,7 @@ class Prompts(Phase):
         return padding.prompt_padding(buckets, steps, self.limits)
 
     def bounded_rows(self, max_padding: float, last: int | None = None) -> list[int]:
-        first = max(min(QUERY_STEP, self.limits.block_size), 2)
+        first = max(min(SMALLEST_BOUNDED_QUERY, self.limits.block_size), 2)
         return self.distinct_rows(ladder(first, last or self.last_row, min(first, FINEST_QUERY_STEP), max_padding))
 
     def bounded_columns(self, row: int, last: int, max_padding: float) -> list[int]:

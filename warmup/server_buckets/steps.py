@@ -13,6 +13,8 @@ NEARBY_BATCHES = 4  # a decode's sequences come from a stretch of the trace that
 
 TYPICAL_REQUESTS, TYPICAL_CHUNKS, TYPICAL_OUTPUT = 4096, 1 << 17, 256
 SHORTEST_MEDIAN, LONGEST_SYSTEM_PROMPT = 128, 2048
+FEWEST_BLOCKS_FOR_HITS = 3  # only whole blocks are shared, so shorter prompts have little to find in the cache
+AGENT_TURNS, MEDIAN_TURN, AGENT_PROMPTS = (16, 32), 384, 1 << 14
 
 
 class Steps(NamedTuple):
@@ -31,7 +33,8 @@ def typical_traffic(limits: ServerLimits) -> tuple[list[np.ndarray], list[np.nda
     """The prompt steps, and the decode steps, of a range of services.
 
     Their prompts are log-normal, with medians that double up to a quarter of the model's length; one more has only
-    long prompts. Each comes without prefix hits, and with them: of a system prompt, or of a conversation so far.
+    long prompts. Each comes without prefix hits, and all but the shortest also with them: of a system prompt, or of a
+    conversation so far. Agents add only prompt steps, since their decodes are those of any long prompts.
     """
     rng = np.random.default_rng(0)
     length, block = limits.max_model_len, limits.block_size
@@ -45,12 +48,26 @@ def typical_traffic(limits: ServerLimits) -> tuple[list[np.ndarray], list[np.nda
         prompts = prompts[np.cumsum(prompts // limits.chunk_size + 1) <= TYPICAL_CHUNKS]
         shared = np.where(rng.random(len(prompts)) < 0.5, prompts, np.minimum(prompts, LONGEST_SYSTEM_PROMPT))
         hits = (rng.random(len(prompts)) * shared).astype(np.int64) // block * block
-        prompt_steps += [_chunks(prompts, np.zeros_like(hits), limits), _chunks(prompts, hits, limits)]
+        prompt_steps.append(_chunks(prompts, np.zeros_like(hits), limits))
+        if np.median(prompts) >= min(FEWEST_BLOCKS_FOR_HITS * block, length / 4):
+            prompt_steps.append(_chunks(prompts, hits, limits))
         # Long prompts fill the cache in small batches, or share prefixes and refer to more blocks than it has.
         rooms = sorted({limits.cache_blocks, limits.decode_ceiling}) if lengths is draws[-1] else [limits.cache_blocks]
         outputs = np.minimum(TYPICAL_OUTPUT, length - prompts + 1)
         decode_steps.append(np.concatenate([_decodes(prompts, outputs, limits, room, octaves=1) for room in rooms]))
-    return prompt_steps, decode_steps
+    return prompt_steps + [_agent_chunks(turns, limits) for turns in AGENT_TURNS], decode_steps
+
+
+def _agent_chunks(turns: int, limits: ServerLimits) -> np.ndarray:
+    """Sessions that open with a long prompt. Each later turn finds the last one cached, and adds a little to it."""
+    rng = np.random.default_rng(0)
+    length, block = limits.max_model_len, limits.block_size
+    sessions = min(AGENT_PROMPTS // turns, TYPICAL_CHUNKS // (length // limits.chunk_size + 1))
+    added = rng.lognormal(np.log(MEDIAN_TURN), 0.6, (sessions, turns))
+    added[:, 0] = rng.uniform(length / 16, length * 3 / 4, sessions)
+    prompts = np.ceil(added).astype(np.int64).cumsum(axis=1)
+    hits = np.pad(prompts[:, :-1], ((0, 0), (1, 0))) // block * block
+    return _chunks(prompts[prompts <= length], hits[prompts <= length], limits)
 
 
 def _chunks(prompts: np.ndarray, hits: np.ndarray, limits: ServerLimits) -> np.ndarray:

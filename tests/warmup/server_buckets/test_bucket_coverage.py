@@ -95,7 +95,7 @@ def test_drafts_of_every_length_are_warm(name, runner_type, tmp_path):
 
 @pytest.mark.parametrize(
     ("chunk", "partial", "ending"),
-    [(71, True, "may compile; covering it takes a chunk size of 72."), (72, False, "may compile.")],
+    [(71, True, "may compile; covering it takes a chunk size of 72."), (72, False, "which pads its drafts.")],
 )
 def test_partial_drafts_that_are_left_cold_are_reported(chunk, partial, ending):
     buckets = design_buckets(ServerLimits(96, chunk, 6, 8, speculative_tokens=3, partial_drafts=partial))
@@ -179,3 +179,29 @@ def test_the_least_cold_decode_is_found():
     buckets = [(2, 1, 16), (4, 1, 20)]
     assert coverage.cold_decode(buckets, buckets, limits) == (3, 21)
     assert coverage.cold_decode([*buckets, (4, 1, 32)], [*buckets, (4, 1, 32)], limits) is None
+
+
+@pytest.mark.parametrize("runner_type", RUNNERS)
+@pytest.mark.parametrize(
+    ("limits", "count"),
+    [
+        (ServerLimits(100, 40, 6, 8, data_parallel=True), None),
+        (ServerLimits(96, 128, 9, 8, num_blocks=14, data_parallel=True), 7),
+        (ServerLimits(64, 20, 4, 4, num_blocks=30, contiguous_pa=True, data_parallel=True), None),
+    ],
+)
+def test_data_parallel_ranks_pad_each_other_to_warm_shapes(runner_type, limits, count, tmp_path):
+    buckets = design_buckets(limits, count, count)
+    write_bucket_file(tmp_path / "buckets", buckets)
+    runner = runner_type(tmp_path / "buckets", limits)
+    prompts, decodes = runner.warm_up()
+    alone = {runner.prompt_shapes([chunk])[0] for chunk in every_chunk(limits)}
+    assert {tuple(map(max, first, second)) for first in alone for second in alone} <= prompts
+    assert 1 < len(prompts) <= (count or len(prompts))
+    # The ranks agree on the batch, and then each looks up its own blocks at that batch.
+    for batch, blocks, _, highest_id in every_decode(limits):
+        own = runner.find_decode(batch, blocks)[0]
+        for agreed in {size for size, _, _ in decodes if size >= own}:
+            padded = runner.find_decode(agreed, blocks if highest_id is None else highest_id + 1)[2]
+            assert (agreed, 1, padded) in decodes
+    assert any("are covered too" in note for note in buckets.notes)

@@ -18,6 +18,7 @@ from dsa_indexer.warmup.server_buckets import (
     write_bucket_file,
 )
 from dsa_indexer.warmup.server_buckets.padding import decode_padding, draft_paddings, prompt_padding
+from dsa_indexer.warmup.server_buckets.product_search import ProductSearch
 from dsa_indexer.warmup.server_buckets.search import Grid, Search
 from dsa_indexer.warmup.server_buckets.upstream import server
 from dsa_indexer.warmup.server_buckets.upstream.strategies import listed_buckets
@@ -39,7 +40,7 @@ def assert_beats(ours, exp):
 @pytest.mark.skipif(not TRACES.is_dir(), reason="needs the Mooncake and Azure traces")
 @pytest.mark.parametrize(
     ("name", "exp_padding", "most_pairs"),
-    [("mooncake_conversation.jsonl", (0.059, 0.416), 0.12), ("azure_conversation.csv", (0.202, 0.357), 0.357)],
+    [("mooncake_conversation.jsonl", (0.059, 0.416), 0.114), ("azure_conversation.csv", (0.202, 0.357), 0.129)],
 )
 def test_real_traces(name, exp_padding, most_pairs, long_limits, long_buckets):
     steps = trace_steps(TRACES / name, long_limits)
@@ -53,7 +54,7 @@ def test_real_traces(name, exp_padding, most_pairs, long_limits, long_buckets):
     assert_beats(unfitted, exp)
     assert_beats(fitted, exp)
     assert unfitted.padded_pairs <= most_pairs
-    assert fitted.padded_pairs <= 0.08
+    assert fitted.padded_pairs <= 0.055
 
 
 @pytest.mark.parametrize(("shortest", "longest"), [(20, 600), (500, 3000), (3000, 20000), (10000, 60000)])
@@ -62,6 +63,27 @@ def test_other_traffic_is_padded_less_than_by_exp(shortest, longest, long_limits
     steps = steps_of([Request(int(length), 100) for length in lengths], long_limits)
     exp = strategy_buckets(long_limits, "exp")
     assert_beats(figures(long_buckets, long_limits, steps), figures(exp, long_limits, steps))
+
+
+def agent_steps(turns, limits):
+    """Sessions that open with 20,000 to 100,000 tokens. Each turn finds them cached, and adds 100 to 600."""
+    rng, requests = np.random.default_rng(1), []
+    for opening in rng.integers(20_000, 100_000, 200):
+        lengths = np.cumsum([opening, *rng.integers(100, 601, turns)]).tolist()
+        requests += [Request(length, 1, cached_tokens=cached) for cached, length in itertools.pairwise([0, *lengths])]
+    return steps_of(requests, limits).prompt
+
+
+def test_agents_are_padded_little_without_a_trace(long_limits, long_buckets):
+    exp, pairs = strategy_buckets(long_limits, "exp"), {}
+    for turns in (5, 20, 50):
+        steps = agent_steps(turns, long_limits)
+        ours, theirs = (prompt_padding(each.prompt, steps, long_limits) for each in (long_buckets, exp))
+        print(f"\n{turns} turns: ours {ours}, exp {theirs}", end="")
+        pairs[turns] = ours.attention
+        assert ours.attention < theirs.attention
+    assert len(long_buckets.prompt) == 144
+    assert max(pairs[5], pairs[20]) <= 0.15
 
 
 def test_a_fit_finds_the_shapes_of_uniform_requests():
@@ -101,6 +123,15 @@ def test_the_search_finds_the_optimum_of_a_small_grid():
     masks = [np.isin(np.arange(12), cells).reshape(3, 4) for cells in itertools.combinations(range(12), 4)]
     start = np.arange(12).reshape(3, 4) == 11
     assert search.cost(search.best([start], 4)) == pytest.approx(min(map(search.cost, masks)))
+
+
+def test_the_product_search_finds_the_best_columns_for_one_row():
+    rng = np.random.default_rng(0)
+    price, demand, everywhere = np.arange(1.0, 9).reshape(1, 1, 8), rng.random((1, 1, 8)), np.ones((1, 8), dtype=bool)
+    grid = Grid(price, everywhere, everywhere, ~everywhere, ~everywhere)
+    masks = [np.isin(np.arange(8), [*cells, 7])[None] for cells in itertools.combinations(range(7), 2)]
+    best = min(masks, key=Search(grid, demand).cost)
+    assert ProductSearch(grid, demand).best([everywhere], 3).tolist() == best.tolist()
 
 
 def test_caps_count_the_buckets_that_speculation_adds():
