@@ -75,9 +75,13 @@ def _reason_for_no_file(variables: Variables, settings: Settings, console: Conso
         return "VLLM_ENABLE_BUCKETING is off"
     if variables.is_on("VLLM_MERGED_PREFILL"):
         return "VLLM_MERGED_PREFILL gives buckets another meaning"
-    if variables.is_on(CONTIGUOUS) and settings.num_blocks is None:
+    if _pages_contiguously(variables, settings) and settings.num_blocks is None:
         return f"under {CONTIGUOUS} buckets depend on the cache's size, which --num-gpu-blocks-override in -e would fix"
     return None
+
+
+def _pages_contiguously(variables: Variables, settings: Settings) -> bool:
+    return variables.is_on(CONTIGUOUS) and not settings.has_plugin
 
 
 def _check_own_file(path: Path, console: Console) -> None:
@@ -107,7 +111,7 @@ def _is_plain_tuple(text: str) -> bool:
 def _add_file(variables: Variables, settings: Settings, console: Console) -> None:
     if settings.extra.switch(PREFIX_CACHING) is False:
         variables.default(CONTIGUOUS, "false")  # vllm-gaudi would turn it on, and the decode buckets would not fit
-    limits = dataclasses.replace(_limits(settings), contiguous_pa=variables.is_on(CONTIGUOUS))
+    limits = dataclasses.replace(_limits(settings), contiguous_pa=_pages_contiguously(variables, settings))
     steps = trace_steps(settings.trace, limits) if settings.trace else None
     bound = settings.max_padding if "l" in settings.given else None
     try:
@@ -133,8 +137,10 @@ def _add_file(variables: Variables, settings: Settings, console: Console) -> Non
             raise OSError(f"the bucket file needs a writable -c or XDG_CACHE_HOME: {error}") from None
     variables.default(BUCKET_FILE_VARIABLE, str(path))
     console.notice("\n  ".join([f"{_counts(buckets)} are in {path}", *buckets.notes]))
-    if settings.num_blocks is None:
+    if limits.num_blocks is None:
         console.notice('to give the cache\'s size in blocks, pass -e "--num-gpu-blocks-override N"')
+    elif settings.num_blocks is None:
+        console.notice(f"the buckets allow for a cache of {limits.num_blocks} blocks, in case the estimate is low")
 
 
 def _folder(settings: Settings, environ: Mapping[str, str]) -> Path:
@@ -186,9 +192,10 @@ def _limits(settings: Settings) -> ServerLimits:
             max_num_seqs=settings.max_num_seqs,
             block_size=settings.block_size,
             max_prefill_seqs=settings.max_prefill_seqs,
-            num_blocks=settings.num_blocks,
+            num_blocks=settings.num_blocks or settings.estimated_blocks,
             speculative_tokens=settings.speculative_tokens,
             partial_drafts=settings.partial_drafts,
+            data_parallel=settings.data_parallel > 1,
         )
     except ValueError as error:
         raise ValueError(re.sub(r"\w+", lambda word: FLAG_NAMES.get(word[0], word[0]), str(error))) from None

@@ -10,6 +10,7 @@ from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.variables import Variables
 
 VISIBLE, SINGLE = "HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"
+BOARD = re.compile(r"HL-([23])\d\d")  # such as HL-225 for Gaudi 2, and HL-325L for Gaudi 3
 TOOL_SECONDS = 60
 MODULE_ROW = re.compile(r"^ *(\d+) *, *(\d+) *$", re.MULTILINE)
 # "0   0-39, 80-119   0": the second range holds the first one's hyperthreads, which are left out.
@@ -25,6 +26,12 @@ class Affinity(NamedTuple):
 def chip_name(environ: Mapping[str, str]) -> str | None:
     lines = _output(environ, "hl-smi", "-Q", "name", "-f", "csv").strip().splitlines()
     return lines[-1].strip() if lines else None
+
+
+def chip_family(environ: Mapping[str, str]) -> str | None:
+    """As `-C` spells it."""
+    board = BOARD.match(chip_name(environ) or "")
+    return f"gaudi{board[1]}" if board else None
 
 
 def select_modules(variables: Variables, wanted: Sequence[int], cards: int, console: Console) -> list[str]:

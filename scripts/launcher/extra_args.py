@@ -9,6 +9,8 @@ SHORT_NAMES = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
+    "-dcp": "--decode-context-parallel-size",
+    "-pcp": "--prefill-context-parallel-size",
     "-ep": "--enable-expert-parallel",
     "-sc": "--speculative-config",
     "-q": "--quantization",

@@ -15,6 +15,7 @@ from dsa_indexer.scripts.launcher.installed import installed_vllm
 from dsa_indexer.scripts.launcher.launch import Launch
 from dsa_indexer.scripts.launcher.model import read_model
 from dsa_indexer.scripts.launcher.network import check_port_is_free
+from dsa_indexer.scripts.launcher.plugin import under_plugin
 from dsa_indexer.scripts.launcher.server import CACHE_PART, prepare_server
 from dsa_indexer.scripts.launcher.settings import DEFAULT_HOST, Settings, read_settings
 from dsa_indexer.scripts.launcher.trial_run import Stopped, run_until_ready
@@ -22,6 +23,7 @@ from dsa_indexer.scripts.launcher.variables import (
     RECIPE_CACHE,
     Variables,
     add_device_variables,
+    add_plugin,
     starting_environment,
     uses_cache,
 )
@@ -34,7 +36,8 @@ FILL_FLAGS: Flags = {
     **{letter: entry for letter, entry in SERVER_FLAGS.items() if letter != "R"},
     "c": ("DIR", "the folder to fill; never wiped (required)"),
 }
-SERVER_ONLY_FLAGS = "radqngufX"
+SERVER_ONLY_FLAGS = "angfX"
+MEMORY_FLAGS = "rdqu"  # they reach the buckets through the memory estimate
 UNREACHABLE_OPTIONS = ("--headless", "--uds", "--grpc", "--ssl-cert-reqs")
 
 
@@ -94,16 +97,22 @@ def _fill_for_server(settings: Settings, directory: Path, environ: Mapping[str, 
 def _indexer_warmup(settings: Settings, directory: Path, environ: Mapping[str, str], console: Console) -> Launch:
     """A new process, since Gaudi's bridge reads its variables on import."""
     cache_environment(directory)  # refuses a bad path before the bucket file is written there
-    if not is_preset(settings.model) and not read_model(settings, environ, console).has_indexer:
+    servable = not is_preset(settings.model) and read_model(settings, environ, console).has_indexer
+    if not is_preset(settings.model) and not servable:
         console.obstacle(f"{settings.model} has no indexer to warm; -S warms the whole server")
-    for letter in SERVER_ONLY_FLAGS:
-        if letter in settings.given:
-            console.no_effect(letter, "the indexer's graphs do not depend on it; -S warms the whole server")
     variables = Variables(environ, console)
     vllm = installed_vllm(environ, console)
-    add_device_variables(variables, settings, on_fork=vllm is not None and vllm.is_fork)
+    on_fork = vllm is not None and vllm.is_fork
+    add_device_variables(variables, settings, on_fork)
+    for_server = Variables(variables.merged, console)
+    if servable and not on_fork and add_plugin(for_server):
+        settings = under_plugin(settings, for_server, console, must_fit=False)  # this run loads no weights
+    elif settings.chip:
+        console.no_effect("C", "memory is estimated only under the plugin")
+    for letter in SERVER_ONLY_FLAGS + ("" if settings.estimated_blocks else MEMORY_FLAGS):
+        if letter in settings.given:
+            console.no_effect(letter, "the indexer's graphs do not depend on it; -S warms the whole server")
     binding = cards.select_modules(variables, settings.modules[:1], 1, console)
-    for_server = Variables(environ, console)
     add_buckets(for_server, settings, for_fork=False, console=console)
     options = {
         "--cache-dir": directory,

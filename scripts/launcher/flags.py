@@ -31,6 +31,7 @@ SERVER_FLAGS: Flags = {
     "f": ("", "turn the profiler on"),
     "M": ("MIB", "the indexer's scratch budget, as VLLM_SPARSE_INDEXER_MAX_LOGITS_MB (512)"),
     "X": ("TOKENS", "length beyond which a prefill gathers its keys, as `bench --suite layer` prints it (an estimate)"),
+    "C": ("CHIP", "gaudi2 or gaudi3, for the memory estimate (the one that hl-smi reports)"),
     "B": ("N", "at most N prompt and N decode buckets (as many as vllm-gaudi's own default)"),
     "T": ("FILE", "request trace to fit the buckets to, as JSON or CSV"),
     "R": ("", "rehearse on this machine's CPU; -w may then be tiny-deepseek (the default) or tiny-glm"),

@@ -19,7 +19,7 @@ from dsa_indexer.scripts.launcher.settings import DEFAULT_HOST, Settings
 from dsa_indexer.scripts.launcher.variables import ALLOWED_PLUGINS, Variables, add_plugin, user_cache
 
 DEFAULT_MODEL = "tiny-deepseek"
-GAUDI_ONLY_FLAGS = "mdqpngulcsfXBT"
+GAUDI_ONLY_FLAGS = "mdqpngulcsfXCBT"
 DEFAULTS = {
     CPU_SWITCH: "1",
     ALLOWED_PLUGINS: PLUGIN_NAME,  # vLLM takes one platform plugin, and vllm-gaudi may be installed

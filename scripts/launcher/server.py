@@ -13,6 +13,7 @@ from dsa_indexer.scripts.launcher.console import Console
 from dsa_indexer.scripts.launcher.installed import find_vllm
 from dsa_indexer.scripts.launcher.launch import Launch
 from dsa_indexer.scripts.launcher.model import Model, read_model
+from dsa_indexer.scripts.launcher.plugin import under_plugin
 from dsa_indexer.scripts.launcher.settings import Settings
 from dsa_indexer.scripts.launcher.variables import (
     Variables,
@@ -49,6 +50,7 @@ GRAPH_OPTIONS = (
 )
 GRAPH_VARIABLES = (
     "PT_HPU_LAZY_MODE",
+    "VLLM_PP_LAYER_PARTITION",
     "QUANT_CONFIG",
     "VLLM_CONTIGUOUS_PA",
     "VLLM_FP32_SOFTMAX",
@@ -76,6 +78,10 @@ def prepare_server(settings: Settings, environ: Mapping[str, str], console: Cons
         console.notice("the plugin does not support Intel's fork, which will serve this model without the indexer")
     elif model.has_indexer and not add_plugin(variables):
         console.notice(f"{SWITCH} is 0, so vLLM runs its own attention")
+    elif model.has_indexer:
+        settings = under_plugin(settings, variables, console)
+    if settings.chip and model.has_indexer and not settings.has_plugin:
+        console.no_effect("C", "memory is estimated only under the plugin")
     binding = cards.select_modules(variables, settings.modules, settings.cards, console)
     command = server_command(settings, model, vllm, console)
     add_buckets(variables, settings, vllm.is_fork, console)

@@ -21,6 +21,7 @@ from dsa_indexer.warmup.server_buckets.design import MAX_BUCKETS, MAX_PADDING
 from dsa_indexer.warmup.server_buckets.limits import INTEGER_LIMITS as SERVER_LIMITS
 
 DTYPES = ("bfloat16", "float16", "fp8", "awq", "gptq")
+CHIPS = ("gaudi2", "gaudi3")
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 30001
 CARDS_PER_MACHINE = 8
 DEFAULT_LENGTH, AUTO = 16384, -1
@@ -28,6 +29,7 @@ SHORT_CHUNK, LONG_CHUNK = 2048, 8192
 MAX_SEQS = INTEGER_LIMITS["max_num_seqs"][1]
 CHUNKING, TOKEN_BUDGET = "--enable-chunked-prefill", "--max-num-batched-tokens"
 SPECULATION = "--speculative-config"
+SPECULATION_OPTIONS = {"method": "--spec-method", "model": "--spec-model", "num_speculative_tokens": "--spec-tokens"}
 LOOKUP_DRAFTERS = ("ngram", "[ngram]")  # they draft what they find; a model drafts every token
 
 T = TypeVar("T")
@@ -47,6 +49,8 @@ class Settings:
     modules: tuple[int, ...]
     dtype: str
     quant_config: Path | None
+    cache_dtype: str
+    chip: str | None
     memory_share: float
     block_size: int
     num_blocks: int | None
@@ -60,6 +64,7 @@ class Settings:
     max_mixed_seqs: int
     capture_tokens: int
     speculative_tokens: int
+    drafter: str | None
     partial_drafts: bool
     max_padding: float
     max_buckets: int | None
@@ -70,6 +75,9 @@ class Settings:
     extra: ExtraArgs
     given: frozenset[str]
     """The letters of the flags that were given, or that `-e` stood in for."""
+    has_plugin: bool = False
+    estimated_blocks: int | None = None
+    """The most that the cache is thought to have. Unlike `num_blocks`, the server is not held to it."""
 
     @property
     def cards(self) -> int:
@@ -101,12 +109,12 @@ class _Sources:
         return value
 
     def count(self, letter: str, high: int, option: str | None = None) -> int | None:
-        own = _count(f"-{letter}", self.flags[letter], high) if letter in self.flags else None
-        return self.agree(letter, own, option, lambda name, text: _count(name, text, high)) if option else own
+        own = read_count(f"-{letter}", self.flags[letter], high) if letter in self.flags else None
+        return self.agree(letter, own, option, lambda name, text: read_count(name, text, high)) if option else own
 
     def extra_count(self, option: str, high: int = checks.INT32_MAX) -> int | None:
         text = self.extra.value(option)
-        return None if text is None else _count(f"{option} in -e", text, high)
+        return None if text is None else read_count(f"{option} in -e", text, high)
 
     def path(self, letter: str) -> Path | None:
         return Path(os.path.expanduser(self.flags[letter])).absolute() if letter in self.flags else None
@@ -130,6 +138,7 @@ def read_settings(flags: Mapping[str, list[str]], environ: Mapping[str, str], co
         prefills = max(1, min(seqs, step_tokens // block_size, SERVER_LIMITS["max_prefill_seqs"][1]))
     mixed = checks.integer("-n", sources.count("n", seqs, "--max-num-mixed-seqs") or prefills, prefills, seqs)
     memory_share = _memory_share("-u", sources.flags["u"]) if "u" in sources.flags else None
+    drafter = _drafter(sources.extra, model)
     settings = Settings(
         model=os.path.expanduser(model),
         model_files=files,
@@ -142,6 +151,8 @@ def read_settings(flags: Mapping[str, list[str]], environ: Mapping[str, str], co
         modules=_modules(sources.flags.get("m", "None")),
         dtype=_dtype(sources.flags, environ, console),
         quant_config=sources.path("q"),
+        cache_dtype=sources.extra.value("--kv-cache-dtype") or "auto",
+        chip=_chip(sources.flags.get("C")),
         memory_share=sources.agree("u", memory_share, "--gpu-memory-utilization", _memory_share) or 0.9,
         block_size=block_size,
         num_blocks=sources.extra_count("--num-gpu-blocks-override"),
@@ -154,12 +165,13 @@ def read_settings(flags: Mapping[str, list[str]], environ: Mapping[str, str], co
         max_mixed_seqs=mixed,
         capture_tokens=sources.count("g", MAX_STEP_TOKENS, "--max-seq-len-to-capture") or 8192,
         speculative_tokens=_speculative_tokens(sources),
-        partial_drafts=any(_speculation(sources.extra, key) in LOOKUP_DRAFTERS for key in ("method", "model")),
+        drafter=drafter,
+        partial_drafts=drafter in LOOKUP_DRAFTERS,
         max_padding=_share("-l", sources.flags.get("l", "0.25"), MAX_PADDING),
         max_buckets=sources.count("B", MAX_BUCKETS),
         trace=sources.path("T"),
         scratch_mb=_scratch_mb(sources.flags.get("M")),
-        crossover=_count("-X", sources.flags["X"], MAX_STEP_TOKENS) if "X" in sources.flags else None,
+        crossover=read_count("-X", sources.flags["X"], MAX_STEP_TOKENS) if "X" in sources.flags else None,
         cache_dir=sources.path("c"),
         extra=sources.extra,
         given=frozenset(sources.given),
@@ -222,7 +234,7 @@ def _address(sources: _Sources) -> tuple[str, int]:
 
 
 def _port(name: str, text: str) -> int:
-    return _count(name, text, 65535)
+    return read_count(name, text, 65535)
 
 
 def _modules(text: str) -> tuple[int, ...]:
@@ -246,18 +258,39 @@ def _dtype(flags: Mapping[str, str], environ: Mapping[str, str], console: Consol
     return dtype
 
 
+def _chip(text: str | None) -> str | None:
+    if text is None:
+        return None
+    checks.choice("-C", chip := text.lower().replace(" ", ""), CHIPS)
+    return chip
+
+
+def _speculates(extra: ExtraArgs) -> bool:
+    return any(map(extra.find, (SPECULATION, *SPECULATION_OPTIONS.values())))
+
+
+def _drafter(extra: ExtraArgs, model: str) -> str | None:
+    """Where no method is named, vLLM infers it from the drafting model."""
+    if not _speculates(extra):
+        return None
+    method, drafting = (_speculation(extra, key) for key in ("method", "model"))
+    return str(method or ("ngram" if drafting in LOOKUP_DRAFTERS else "mtp" if drafting == model else "draft_model"))
+
+
 def _speculative_tokens(sources: _Sources) -> int:
     key = "num_speculative_tokens"
     high = INTEGER_LIMITS[key][1]
-    if not sources.extra.find(SPECULATION):
+    if not _speculates(sources.extra):
         return sources.extra_count("--num-speculative-tokens", high) or 0
     if (tokens := _speculation(sources.extra, key)) is None:
         raise ValueError(f"{SPECULATION} in -e must give {key}, since the decode buckets depend on it")
-    return _count(f"{key} in -e", str(tokens), high)
+    return read_count(f"{key} in -e", str(tokens), high)
 
 
 def _speculation(extra: ExtraArgs, key: str) -> Any:
-    """One field of the speculative config, given as JSON or after a dot."""
+    """One field of the speculative config, given as JSON, after a dot or by an option of its own."""
+    if own := extra.value(SPECULATION_OPTIONS[key]):
+        return own
     try:
         config = json.loads(extra.value(SPECULATION) or "{}")
     except (json.JSONDecodeError, RecursionError) as error:
@@ -267,10 +300,10 @@ def _speculation(extra: ExtraArgs, key: str) -> Any:
 
 
 def _length(name: str, text: str) -> int:
-    return AUTO if text.strip().lower() in ("auto", str(AUTO)) else _count(name, text, MAX_STEP_TOKENS)
+    return AUTO if text.strip().lower() in ("auto", str(AUTO)) else read_count(name, text, MAX_STEP_TOKENS)
 
 
-def _count(name: str, text: str, high: int) -> int:
+def read_count(name: str, text: str, high: int) -> int:
     try:
         count = size(text)
     except argparse.ArgumentTypeError as error:

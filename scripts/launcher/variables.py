@@ -1,5 +1,6 @@
 """The server's environment. A variable that the user set is never changed."""
 
+import math
 import os
 import time
 from collections.abc import Mapping
@@ -17,8 +18,11 @@ from dsa_indexer.warmup.server_buckets.upstream.ranges import switch
 
 ALLOWED_PLUGINS = "VLLM_PLUGINS"
 RECIPE_CACHE = "PT_HPU_RECIPE_CACHE_CONFIG"
+GRAPH_SHARE, DEFAULT_GRAPH_SHARE = "VLLM_GRAPH_RESERVED_MEM", 0.1
+LAZY_MODE = "PT_HPU_LAZY_MODE"
 SERVER_DEFAULTS = {
-    "VLLM_GRAPH_RESERVED_MEM": "0.1",
+    GRAPH_SHARE: str(DEFAULT_GRAPH_SHARE),
+    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "3600",  # a step that compiles can outlast vLLM's 300
     "VLLM_ZERO_PADDING": "true",
     "TOKENIZERS_PARALLELISM": "true",
     "PT_HPU_SDPA_QKV_SLICE_MODE_FWD": "0",
@@ -40,6 +44,20 @@ class Variables:
 
     def is_on(self, name: str) -> bool:
         return switch(self.merged, name, False)
+
+    @property
+    def is_lazy(self) -> bool:
+        return self.merged.get(LAZY_MODE, "0") != "0"
+
+    def number(self, name: str, default: float, high: float) -> float:
+        text = self.merged.get(name, "").strip()
+        try:
+            value = float(text or default)
+        except ValueError:
+            value = math.nan
+        if not 0 <= value <= high:
+            raise ValueError(f"{name} must be a number from 0 to {high}, got {text!r}")
+        return value
 
     def default(self, name: str, value: str) -> None:
         if self.inherited.get(name):
@@ -76,7 +94,7 @@ def add_plugin(variables: Variables) -> bool:
 
 def add_device_variables(variables: Variables, settings: Settings, on_fork: bool) -> None:
     """Those that the indexer's own warmup must share with the server."""
-    variables.default("PT_HPU_LAZY_MODE", "1" if on_fork else "0")  # the mode that Intel tests each in
+    variables.default(LAZY_MODE, "1" if on_fork else "0")  # the mode that Intel tests each in
     if settings.scratch_mb:
         variables.for_flag("M", BUDGET_VARIABLE, str(settings.scratch_mb))
 
@@ -87,12 +105,12 @@ def add_server_variables(variables: Variables, settings: Settings, model: Model,
     # Delayed sampling expects a token from every step, and an unfinished prefill yields none.
     variables.default("VLLM_DELAYED_SAMPLING", "false" if settings.chunked else "true")
     if model.has_indexer:
-        # Contiguous paged attention loses the order of a request's blocks, and an indexer needs positions.
+        # The plugin never pages contiguously, but vllm-gaudi would still make its own buckets as if it did.
         variables.default("VLLM_CONTIGUOUS_PA", "false")
         if settings.crossover:
             variables.for_flag("X", CROSSOVER, str(settings.crossover))
     else:
-        for letter in sorted({"M", "X"}.intersection(settings.given)):
+        for letter in sorted({"M", "X", "C"}.intersection(settings.given)):
             console.no_effect(letter, "the model has no indexer")
     if settings.cards > 1:
         variables.default("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")

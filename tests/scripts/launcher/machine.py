@@ -12,6 +12,37 @@ from tests.support.paths import ROOT
 
 SCRIPTS = ROOT / "scripts"
 INDEXER_CONFIG = {"model_type": "deepseek_v32", "index_n_heads": 4, "index_head_dim": 16, "index_topk": 8}
+# The published models' sizes.
+LARGE_CONFIG = {
+    "first_k_dense_replace": 3,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "quantization_config": {"quant_method": "fp8"},
+}
+V3_2 = LARGE_CONFIG | {
+    "model_type": "deepseek_v32",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+}
+GLM_5 = LARGE_CONFIG | {
+    "model_type": "glm_moe_dsa",
+    "vocab_size": 154880,
+    "hidden_size": 6144,
+    "intermediate_size": 12288,
+    "num_attention_heads": 64,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+}
+GLM_5_2 = GLM_5 | {"index_topk_freq": 4, "index_skip_topk_offset": 3}
 SMALL = ("-x", "512", "-b", "2")  # so that designing buckets takes no time
 # Indices run against module IDs, as they may on a real machine.
 HL_SMI = """

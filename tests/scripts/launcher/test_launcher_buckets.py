@@ -67,20 +67,20 @@ def test_a_bound_too_tight_for_a_file_means_linear_buckets(machine, bound):
 
 
 def test_a_trace_moves_the_buckets(machine):
-    lengths = random.Random(0).choices(range(310, 321), k=50)
+    lengths = random.Random(0).choices(range(180, 193), k=50)
     rows = ["A title", "contexttokens;generatedtokens", *(f"{length};4" for length in lengths)]
     Path("my trace.csv").write_text("\r\n".join(rows), encoding="utf-8-sig")
     general, fitted = (buckets_of(machine.dry_run("-B", 3, *flags)).prompt for flags in ([], ["-T", "my trace.csv"]))
-    assert landing(fitted, 1, 320, 0)[1] < landing(general, 1, 320, 0)[1]
+    assert landing(fitted, 1, 192, 0)[1] < landing(general, 1, 192, 0)[1]
     Path("bad.csv").write_text("ContextTokens,GeneratedTokens\n5,x\n")
     assert "bad.csv, line 2" in machine.refusal("-D", "-T", "bad.csv")
 
 
 @pytest.mark.parametrize(
-    "extra", ['-sc {"num_speculative_tokens": 1}', "--speculative-config.num_speculative_tokens 1"]
+    "extra", ['-sc {"num_speculative_tokens": 1}', "--speculative-config.num_speculative_tokens 1", "--spec-tokens 1"]
 )
 def test_speculation_reaches_the_design(machine, extra):
-    assert "For speculation" in machine.dry_run("-e", extra).err
+    assert "For speculation" in machine.dry_run("-e", extra, DSA_INDEXER="0").err
 
 
 @pytest.mark.parametrize(
@@ -92,8 +92,14 @@ def test_speculation_reaches_the_design(machine, extra):
     ],
 )
 def test_partial_drafts_are_covered_for_a_drafter_that_makes_them(machine, extra, covered):
-    result = machine.dry_run("-e", extra)
+    result = machine.dry_run("-e", extra, DSA_INDEXER="0")
     assert (max(buckets_of(result).decode)[0], "may compile" in result.err) == ((4, False) if covered else (2, True))
+
+
+def test_data_parallel_steps_are_covered_or_said_not_to_be(machine):
+    assert "data-parallel" not in machine.dry_run().err
+    assert "are covered too" in machine.dry_run("-e", "-dp 2").err
+    assert "size may compile" in machine.dry_run("-e", "-dp 2", "-p", 2).err
 
 
 def test_the_caches_size_reaches_the_design(machine):
@@ -131,7 +137,7 @@ def test_the_file_is_not_left_to_contiguous_attention(machine):
 )
 def test_the_users_variables_suppress_the_file(machine, variable):
     name, value = variable.split("=")
-    result = machine.dry_run(**{name: value})
+    result = machine.dry_run(DSA_INDEXER="0", **{name: value})
     assert FILE not in result.variables
     assert any("no bucket file" in line and name in line for line in result.err.splitlines())
     assert not (machine.folder / "home").exists()

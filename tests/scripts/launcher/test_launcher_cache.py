@@ -11,7 +11,7 @@ import pytest
 from dsa_indexer.scripts.launcher import fill, trial_run
 from dsa_indexer.scripts.warmup import command as warmup_command
 from dsa_indexer.warmup.server_buckets import read_bucket_file
-from tests.scripts.launcher.machine import free_address
+from tests.scripts.launcher.machine import INDEXER_CONFIG, free_address
 
 CACHE = Path("my cache")
 
@@ -44,7 +44,7 @@ def test_a_filled_cache_is_fresh_until_a_named_field_changes(machine, fill_serve
     assert "tensor_parallel: " in report("-t", 2)
     assert "buckets.VLLM_BUCKETING_FROM_FILE: " in report("-B", 3)
     assert "options.--kv-cache-dtype: " in report("-e", "--kv-cache-dtype fp8_inc")
-    assert "model: " in report("-w", machine.add_model("other", {"index_topk": 9}))
+    assert "model: " in report("-w", machine.add_model("other", {**INDEXER_CONFIG, "index_topk": 9}))
     assert 'chip: the cache has "HL-225", this needs "HL-325L"' in report(FAKE_CHIP="HL-325L")
     (CACHE / "dsa-indexer.server.json").write_text("{")
     assert "is damaged" in report()
@@ -87,7 +87,7 @@ def test_runs_that_would_fill_nothing_are_refused(machine, flags, variables, err
 
 
 def test_without_s_the_flags_become_those_of_the_warmup_command(machine):
-    extra = "--num-gpu-blocks-override 9 -sc " + json.dumps({"num_speculative_tokens": 1})
+    extra = "--num-gpu-blocks-override 9 -sc " + json.dumps({"method": "mtp", "num_speculative_tokens": 1})
     result = machine.dry_run("-c", CACHE, "-k", 256, "-M", 64, "-m", 3, "-u", 0.5, "-e", extra, script=fill)
     parser = argparse.ArgumentParser()
     warmup_command.add_options(parser)

@@ -19,6 +19,12 @@ def test_development_endpoints_and_remote_code_are_opt_in(machine):
     assert "development endpoints" in machine.dry_run("-a", "0.0.0.0:8000", VLLM_SERVER_DEV_MODE="1").err
 
 
+def test_a_step_may_take_an_hour_unless_the_user_says_otherwise(machine):
+    name = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
+    assert machine.dry_run().variables[name] == "3600"
+    assert machine.dry_run(**{name: "60"}).variables[name] == "60"
+
+
 def test_a_model_with_its_own_code_is_told_the_flag(machine):
     model = machine.add_model("custom", {"model_type": "custom", "auto_map": {"AutoConfig": "config.Custom"}})
     assert '-e "--trust-remote-code"' in machine.dry_run("-w", model).err

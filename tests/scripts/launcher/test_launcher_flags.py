@@ -32,6 +32,7 @@ def test_defaults_are_intels(machine):
         "PT_HPU_SDPA_QKV_SLICE_MODE_FWD": "0",
         "TOKENIZERS_PARALLELISM": "true",
         "VLLM_DELAYED_SAMPLING": "true",
+        "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "3600",
         "VLLM_EXPONENTIAL_BUCKETING": "false",
         "VLLM_GRAPH_RESERVED_MEM": "0.1",
         "VLLM_HOST_IP": "127.0.0.1",

@@ -75,7 +75,7 @@ def test_a_port_in_use_is_refused(machine):
     ],
 )
 def test_the_models_config_decides(machine, name, config, indexer, experts):
-    result = machine.dry_run("-w", machine.add_model(name, config))
+    result = machine.dry_run("-w", machine.add_model(name, config), DSA_INDEXER="0")
     assert ("VLLM_CONTIGUOUS_PA" in result.variables) == indexer
     assert ("--enable-expert-parallel" in result.command) == experts
 

@@ -2,7 +2,12 @@
 
 import pytest
 
-from tests.scripts.launcher.machine import free_address
+from dsa_indexer.scripts.launcher import fill, serve
+from dsa_indexer.warmup.server_buckets import read_bucket_file
+from tests.scripts.launcher.machine import GLM_5_2, INDEXER_CONFIG, free_address
+
+PARTITION = "VLLM_PP_LAYER_PARTITION"
+MTP = "-sc.method mtp -sc.num_speculative_tokens 1"
 
 
 def test_the_switch_is_set_for_a_model_with_an_indexer_alone(machine):
@@ -20,6 +25,69 @@ def test_intels_fork_gets_no_plugin(machine):
     result = machine.dry_run()
     assert "DSA_INDEXER" not in result.variables
     assert "without the indexer" in result.err
+
+
+@pytest.mark.parametrize(
+    ("extra", "variables", "message"),
+    [
+        ("--block-size 512", {}, "--block-size 512"),
+        ("--kv-cache-dtype fp8", {}, "--kv-cache-dtype fp8"),
+        ("-dcp 2", {}, "--decode-context-parallel-size 2"),
+        ("--prefill_context_parallel_size=2", {}, "--prefill-context-parallel-size 2"),
+        ("--worker-cls my.Worker", {}, "--worker-cls my.Worker"),
+        ("--spec-method eagle3 --spec-tokens 2", {}, "method 'eagle3'"),
+        ('-sc {"model": "small", "num_speculative_tokens": 2}', {}, "method 'draft_model'"),
+        (f"{MTP} --enable-lora", {}, "drafts with LoRA"),
+        ("", {"VLLM_MERGED_PREFILL": "true"}, "merged prefill"),
+        ("", {"PT_HPU_USE_EAGER_FALLBACK": "0"}, "PT_HPU_USE_EAGER_FALLBACK=0"),
+    ],
+)
+def test_what_the_plugin_would_refuse_stops_every_script(machine, extra, variables, message):
+    machine.add_vllm()
+    for script, flags in [(serve, ["-D"]), (serve, ["-a", free_address()]), (fill, ["-D"]), (fill, ["-D", "-S"])]:
+        assert message in machine.refusal(*flags, "-c", "cache", "-e", extra, script=script, **variables)
+
+
+@pytest.mark.parametrize("config", [{"model_type": "deepseek_v4"}, {"model_type": "step5", "sparse_config": {}}, None])
+def test_another_family_is_served_only_without_the_plugin(machine, config):
+    model = machine.add_model("other", config) if config else "deepseek-ai/DeepSeek-V4-Flash"
+    assert "it serves DeepSeek V3.2 and GLM-5" in machine.refusal("-D", "-w", model)
+    assert machine.dry_run("-w", model, DSA_INDEXER="0").variables["DSA_INDEXER"] == "0"
+
+
+@pytest.mark.parametrize(
+    ("extra", "variables"),
+    [
+        (f"{MTP} --kv-cache-dtype fp8_inc", {}),
+        ("--no-enable-prefix-caching", {"VLLM_CONTIGUOUS_PA": "true"}),
+        ('--kv-transfer-config {"kv_connector": "NixlConnector"}', {}),
+        ("--enforce-eager", {"PT_HPU_USE_EAGER_FALLBACK": "0"}),
+        ("", {"PT_HPU_USE_EAGER_FALLBACK": "0", "PT_HPU_LAZY_MODE": "1"}),
+    ],
+)
+def test_what_the_plugin_serves_gets_a_bucket_file(machine, extra, variables):
+    buckets = read_bucket_file(machine.dry_run("-e", extra, **variables).variables["VLLM_BUCKETING_FROM_FILE"])
+    assert max(buckets.decode) == (2, 1, 8)
+
+
+def test_partial_drafts_need_no_buckets_under_the_plugin(machine):
+    result = machine.dry_run("-e", "-sc.model ngram -sc.num_speculative_tokens 2")
+    assert max(read_bucket_file(result.variables["VLLM_BUCKETING_FROM_FILE"]).decode)[0] == 2
+
+
+def test_no_pipeline_stage_starts_at_a_layer_that_shares_indices(machine):
+    flags = "-w", machine.add_model("glm", GLM_5_2), "-r", 2
+    assert machine.dry_run(*flags).variables[PARTITION] == "38,40"
+    assert machine.dry_run(*flags, **{PARTITION: "42,36"}).variables[PARTITION] == "42,36"
+    assert f"set {PARTITION}=38,40" in machine.refusal("-D", *flags, **{PARTITION: "39,39"})
+    assert "add up to 78" in machine.refusal("-D", *flags, **{PARTITION: "38,x"})
+    assert PARTITION not in machine.dry_run(*flags[:2]).variables
+    assert "neither chosen nor checked" in machine.dry_run("-w", "zai-org/GLM-5.2", "-r", 2).err
+
+
+def test_a_bad_config_is_named(machine):
+    model = machine.add_model("bad", {**INDEXER_CONFIG, "index_head_dim": "wide"})
+    assert "index_head_dim" in machine.refusal("-D", "-w", model)
 
 
 def test_a_rehearsal_keeps_the_schedulers_options_and_drops_gaudis(machine):
