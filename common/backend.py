@@ -32,6 +32,7 @@ class Traits(NamedTuple):
     name: str
     detail: str  # how it runs here, in words
     compiles: bool = False
+    makes_graphs: bool = False  # of the hpu back end's programs; Gaudi compiles single operators otherwise
     compilations: Callable[[], int] = int  # the compiler's own count, for the process
     fp8_max: float = E4M3_MAX
     padding: Padding = Padding()

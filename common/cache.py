@@ -62,7 +62,7 @@ def wrap(
         tensors += (_paged("scales", scales.view(*paged, 1), config.page_keys, 1).squeeze(-1),)
     if pad_block is not None:
         pad_block = checks.integer("pad_block", pad_block, 0, blocks - 1)
-    flat_keys = keys.ndim == 2 and keys.dtype != torch.uint8 and (scales is None or scales.ndim == 1)
+    flat_keys = keys.ndim == 2 and keys.dtype != torch.uint8 and (scales is None or len(scales) == len(keys))
     by_slot = ((keys,) if scales is None else (keys, scales)) if flat_keys else None
     return Cache(tensors, blocks - (pad_block == blocks - 1), pad_block, *split_views(config, tensors), by_slot)
 

@@ -47,6 +47,7 @@ class HpuBackend(Backend):
             name="hpu",
             detail=f"{self._runner.description} on {platform.chip() if on_gaudi else device.type}",
             compiles=config.pad and (on_gaudi or bool(compile)),
+            makes_graphs=compiled,
             compilations=gaudi.compilations if on_gaudi else _dynamo_graphs,
             fp8_max=fp8_max,
             padding=self.buckets if config.pad else Padding(),
@@ -118,7 +119,8 @@ class HpuBackend(Backend):
                 torch.cat((old[0, :1], new)).index_select(0, source) for old, new in zip(pages, values, strict=True)
             )
         for target, new in zip(cache.by_slot or pages, values, strict=True):
-            write_slots(self.platform.movable(target), slots, self.platform.movable(new))
+            shaped = new.view(rows, *target.shape[1:]) if cache.by_slot else new  # scales may be one column
+            write_slots(self.platform.movable(target), slots, self.platform.movable(shaped))
         runner.flush()
 
     def select(

@@ -41,7 +41,7 @@ class SparseLayer:
         runner: Runner | None = None,
     ) -> None:
         platform = indexer.runtime.platform
-        runner = runner or choose_runner(platform, indexer.runtime.traits.compiles, graph_budget=None)
+        runner = runner or choose_runner(platform, indexer.runtime.traits.makes_graphs, graph_budget=None)
         self.indexer, self.shape, self.crossover = indexer, shape, checks.integer("crossover", crossover, 0, None)
         self.cache_dtype = cache_dtype or shape.dtype
         self.collectives = Collectives(ranks, platform) if ranks is not None and ranks.size > 1 else None

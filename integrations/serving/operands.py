@@ -58,4 +58,4 @@ class IndexOperands(NamedTuple):
     q: torch.Tensor  # [tokens, heads, dim]
     weights: torch.Tensor  # [tokens, heads]
     keys: torch.Tensor  # [slots, dim]: the cache
-    scales: torch.Tensor  # [slots]
+    scales: torch.Tensor  # [slots, 1]

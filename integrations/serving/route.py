@@ -37,7 +37,7 @@ class Resources(NamedTuple):
         """How many of `rows` gather at once: within the budget, and within the chip where that pays."""
         runtime, gathered = self.indexer.runtime, self.indexer.config.topk * self.shape.absorbed.width
         most = (self.budget - rows * self.waiting_bytes(heads)) // self.tile_bytes(heads)
-        if on_chip := runtime.platform.on_chip_bytes(runtime.traits.compiles):
+        if on_chip := runtime.platform.on_chip_bytes(runtime.traits.makes_graphs):
             most = min(most, on_chip // (gathered * self.shape.dtype.itemsize))
         return ceil_div(rows, ceil_div(rows, max(most, 1)))
 

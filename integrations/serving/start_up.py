@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import torch
+
 from dsa_indexer import Indexer
 from dsa_indexer.hpu import gaudi
 from dsa_indexer.integrations.serving import self_test, settings
@@ -15,13 +17,13 @@ from dsa_indexer.sharding.ranks import LayerRanks, in_agreement
 
 
 def make_layer(
-    indexer: Indexer, shape: LayerShape, ranks: LayerRanks | None, selecting_share: float
+    indexer: Indexer, shape: LayerShape, ranks: LayerRanks | None, selecting_share: float, cache_dtype: torch.dtype
 ) -> tuple[SparseLayer, str]:
     """Also gives a line for the log. Ranks that chose different routes would wait for each other for ever."""
     platform, config = indexer.runtime.platform, indexer.config
     with in_agreement(ranks, indexer.device, "making the layer") as facts:
         given, min_saved_pairs = map(settings.whole_number, (settings.CROSSOVER, settings.MIN_SAVED_PAIRS))
-        layer = SparseLayer(indexer, shape, given or 0, ranks, min_saved_pairs)
+        layer = SparseLayer(indexer, shape, given or 0, ranks, min_saved_pairs, cache_dtype)
         chip = gaudi.family(platform.chip())
         assert chip is not None  # or the indexer would have refused FP8 keys
         server = estimate.Server(chip, config, shape, ranks.size if ranks else 1, selecting_share, platform.lazy)

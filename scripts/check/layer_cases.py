@@ -65,7 +65,7 @@ def _layer(subject: Subject, config: IndexerConfig, shape: LayerShape, crossover
     if subject.backend != "hpu":
         raise NotApplicable("vllm-gaudi runs the hpu back end")
     # Inductor would take minutes over these programs on a CPU.
-    compiled = subject.default.runtime.traits.compiles and (
+    compiled = subject.default.runtime.traits.makes_graphs and (
         gaudi.drives(subject.device) or subject.device.type != "cpu"
     )
     indexer = Indexer(config, subject.device, "hpu", compile=compiled and not subject.default.runtime.platform.lazy)

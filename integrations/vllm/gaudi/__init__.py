@@ -1,12 +1,12 @@
 """The adapter for vllm-gaudi. docs/vllm-gaudi.md describes it."""
 
+import os
+import sys
 from typing import Any
 
-from dsa_indexer.integrations.vllm.gaudi import support
+from dsa_indexer.hpu import gaudi
+from dsa_indexer.integrations.vllm.gaudi import limits, support
 from dsa_indexer.integrations.vllm.settings import has_indexer
-
-STOCK_WORKER = "vllm_gaudi.v1.worker.hpu_worker.HPUWorker"
-WORKER = f"{__name__}.worker.SparseWorker"
 
 
 def install() -> None:
@@ -25,6 +25,28 @@ def install() -> None:
     HpuPlatform.check_and_update_config = classmethod(check_and_update_config)
 
 
+def check_settings(vllm_config: Any) -> None:
+    model, cache, parallel = vllm_config.model_config, vllm_config.cache_config, vllm_config.parallel_config
+    speculation = vllm_config.speculative_config
+    launch = limits.Launch(
+        model.hf_text_config.to_dict(),
+        os.environ,
+        block_size=cache.block_size,
+        cache_dtype=cache.cache_dtype,
+        drafter=speculation.method if speculation else None,
+        has_lora=vllm_config.lora_config is not None,
+        pipeline_parallel=parallel.pipeline_parallel_size,
+        decode_context_parallel=parallel.decode_context_parallel_size,
+        prefill_context_parallel=parallel.prefill_context_parallel_size,
+        worker_cls=parallel.worker_cls,
+        compiled=not (model.enforce_eager or gaudi.is_lazy()),
+    )
+    limits.check(launch)
+    # A swapped-in model keeps the first one's worker, which may be the stock one. This hook is set before any config.
+    if hasattr(getattr(sys.modules.get("vllm.v1.engine.core"), "EngineCore", None), "gaudi_reconfigure_engine"):
+        raise limits.unsupported("swapping models", "serve this one without MultiModelAsyncLLM")
+
+
 def _choose_worker(vllm_config: Any) -> None:
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     if model is None:
@@ -32,7 +54,8 @@ def _choose_worker(vllm_config: Any) -> None:
     if not has_indexer(model):
         support.log(f"dsa-indexer is not active: {model.model} has no indexer")
         return
-    support.check_settings(vllm_config)
-    if parallel.worker_cls not in (STOCK_WORKER, WORKER):
-        raise support.unsupported(f"--worker-cls {parallel.worker_cls}", f"leave it out, or give {WORKER}")
-    parallel.worker_cls = WORKER
+    check_settings(vllm_config)
+    parallel.worker_cls = limits.WORKER
+    # Drafts and later stages need each step's tokens on the host before the next is scheduled.
+    if vllm_config.speculative_config is not None or parallel.pipeline_parallel_size > 1:
+        vllm_config.scheduler_config.async_scheduling = False

@@ -7,7 +7,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.models.deepseek_v2 import Indexer as HostIndexer
 from vllm_gaudi.attention.oot_mla import HPUMLAAttention, HPUMultiHeadLatentAttentionWrapper
 
-from dsa_indexer.integrations.vllm.gaudi import support
+from dsa_indexer.integrations.vllm.gaudi import limits, support
 from dsa_indexer.integrations.vllm.gaudi.step import SparseStep
 from dsa_indexer.latent_format import LayerShape
 
@@ -31,12 +31,16 @@ class IndexerModule(HostIndexer):
 
 class AttentionModule(HPUMLAAttention):
     dsa_step: SparseStep
-    dsa_first: bool  # of this model, or of its pipeline stage
+    dsa_first: bool  # of a pass through the model, its pipeline stage or its drafter
+    dsa_latent_scale: torch.Tensor | None = None
 
     def forward(self, q: torch.Tensor, kv_c_normed: torch.Tensor, k_pe: torch.Tensor, *_: Any, **__: Any) -> Any:
         latent = torch.cat((kv_c_normed.reshape(-1, self.kv_lora_rank), k_pe.reshape(-1, self.qk_rope_head_dim)), 1)
-        metadata = get_forward_context().attn_metadata
-        return self.dsa_step.attend(q, latent, (self.W_UK_T, self.W_UV), self.kv_cache, metadata, self.dsa_first)
+        operands = (self.W_UK_T, self.W_UV), self.kv_cache, get_forward_context().attn_metadata, self.dsa_first
+        if (scale := self.dsa_latent_scale) is None:
+            return self.dsa_step.attend(q, latent, *operands)
+        # Keys and values are linear in the latent, so the query and the result can carry its scale.
+        return self.dsa_step.attend(q * scale, latent / scale, *operands) * scale
 
 
 class Layer(NamedTuple):
@@ -56,29 +60,26 @@ def sparse_layers(model: torch.nn.Module) -> list[Layer]:
         for wrapper, attention, indexer in layers
     )
     if not layers or not known:
-        raise support.unsupported("this model's sparse attention", "it serves the layers of DeepSeek V3.2 and GLM-5")
+        raise limits.unsupported("this model's sparse attention", "it serves the layers of DeepSeek V3.2 and GLM-5")
     if layers[0].indexer is None:
-        raise support.unsupported(
-            "a pipeline stage whose first layer shares indices", "move the cut with VLLM_PP_LAYER_PARTITION"
-        )
+        raise support.mismatch("the first layer has no indexer, though the model's config gives it one")
     for _, attention, indexer in layers:
         _check_attention(attention)
         if indexer is not None:
             _check_indexer(indexer)
     if len({layer_shape(layer.attention) for layer in layers}) > 1:
-        raise support.unsupported("attention layers of several shapes", "it serves DeepSeek V3.2 and GLM-5")
+        raise limits.unsupported("attention layers of several shapes", "it serves DeepSeek V3.2 and GLM-5")
     return layers
 
 
-def take_over(layers: list[Layer], step: SparseStep, registry: dict[str, Any]) -> None:
-    """`registry` is the server's table of the modules that want a cache."""
+def take_over(layers: list[Layer], step: SparseStep) -> None:
+    """`layers` are those of one pass."""
     for wrapper, attention, indexer in layers:
         attention.__class__, attention.dsa_step = AttentionModule, step
         attention.dsa_first = wrapper is layers[0].wrapper
         wrapper.skip_topk = indexer is None  # revisions without an indexer of their own skip every one
         if indexer is not None:
             indexer.__class__, indexer.dsa_step = IndexerModule, step
-            registry.pop(indexer.k_cache.prefix, None)  # or later revisions would allocate their BF16 keys as well
 
 
 def layer_shape(attention: Any) -> LayerShape:
@@ -89,7 +90,7 @@ def layer_shape(attention: Any) -> LayerShape:
 def _check_attention(attention: Any) -> None:
     support.require_method(attention, "forward", "q", "kv_c_normed", "k_pe")
     support.require(attention, "num_heads", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-    support.require(attention, "scale", "W_UK_T", "W_UV")
+    support.require(attention, "scale", "W_UK_T", "W_UV", "layer_name", "impl")
     heads, nope, _, latent, value, *_ = layer_shape(attention)
     shapes = attention.W_UK_T.shape, attention.W_UV.shape
     if shapes != ((heads, nope, latent), (heads, latent, value)):

@@ -43,7 +43,8 @@ class RoundedIndexer(TorchFunctionMode):
 
     def settle(self, scores, own):
         self.rows += 1
-        served = torch.tensor(self.served[len(scores)])
+        if not len(served := torch.tensor(self.served[len(scores)])):
+            return
         best_left_out = scores.expand(len(served), -1).scatter(1, served, -torch.inf).amax(1)
         shortfall, closest = (best_left_out - scores[served].amin(1)).min(0)
         if shortfall <= NEAR_TIE * scores.std() and not torch.equal(served[closest], own.sort().values):
@@ -52,18 +53,30 @@ class RoundedIndexer(TorchFunctionMode):
 
 
 def load(folder):
-    """In FP32. transformers' own dequantiser refuses a partial block, which `kv_a_proj_with_mqa` always ends in."""
+    """In FP32."""
+    config, weights = read(folder)
+    draft = f"model.layers.{config.num_hidden_layers}."  # which transformers does not build
+    return build(config, {name: value for name, value in weights.items() if not name.startswith(draft)})
+
+
+def read(folder):
+    """transformers' own dequantiser refuses a partial block, which `kv_a_proj_with_mqa` always ends in."""
     from safetensors.torch import load_file
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+    from transformers import AutoConfig
 
     config, stored = AutoConfig.from_pretrained(folder), load_file(folder / "model.safetensors")
     quantization = vars(config).pop("quantization_config", None)
-    draft = f"model.layers.{config.num_hidden_layers}."  # which transformers does not build
-    weights = {name: value.float() for name, value in stored.items() if not name.startswith(draft)}
+    weights = {name: value.float() for name, value in stored.items()}
     for name in [name for name in weights if name.endswith("_scale_inv")]:
         weight = weights[name.removesuffix("_scale_inv")]
         scales = torch.kron(weights.pop(name), torch.ones(quantization["weight_block_size"]))
         weight *= scales[: weight.shape[0], : weight.shape[1]]
+    return config, weights
+
+
+def build(config, weights):
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
     model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
         None,
         config=config,
@@ -76,9 +89,9 @@ def load(folder):
     return model
 
 
-def log_probabilities(folder, sequences, served_selections):
+def log_probabilities(folder, sequences, served_selections, model=None):
     """What follows each token of each sequence, [tokens, vocabulary]; and the share of rows with a near-tie."""
-    model = load(folder)
+    model = model or load(folder)
     with torch.no_grad(), RoundedIndexer(model.config, served_selections) as mode:
         results = [model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1) for tokens in sequences]
     assert mode.products == len(sequences) * sum(layer.self_attn.indexer is not None for layer in model.model.layers)

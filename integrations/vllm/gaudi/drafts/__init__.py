@@ -1,0 +1,1 @@
+"""Speculative decoding. docs/vllm-gaudi.md says why the adapter does it in the runner's place."""
