@@ -22,9 +22,11 @@ BUCKETS = {
 }
 
 
-def make_layer(ranks=None, shape=SHAPE, crossover=CROSSOVER, compile=False, min_saved_pairs=0, **fields):
+def make_layer(
+    ranks=None, shape=SHAPE, crossover=CROSSOVER, compile=False, min_saved_pairs=0, cache_dtype=None, **fields
+):
     indexer = Indexer(steps.small_config(**{"topk": 32, "max_model_len": 512, **fields}), "cpu", compile=compile)
-    return SparseLayer(indexer, shape, crossover, ranks, min_saved_pairs)
+    return SparseLayer(indexer, shape, crossover, ranks, min_saved_pairs, cache_dtype)
 
 
 def run(layer, inputs, route=None):

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dsa_indexer.checks import FP8
 from dsa_indexer.hpu.attention import masks
 from dsa_indexer.hpu.opaque import program_modes
 from dsa_indexer.integrations.serving import trial
@@ -27,6 +28,7 @@ def random_layers(draw):
     blocks = rng.choice((0, 1, 4, 19)) if width else requests * rng.choice((1, 2, 9)) + rng.choice((0, 3))
     fields = {
         "shape": SHAPE._replace(num_heads=rng.choice((1, 3)), value_dim=rng.choice((12, 20))),
+        "cache_dtype": rng.choice((None, FP8)),
         "topk": rng.choice((1, 12, 32)),
         "max_scratch_mb": rng.choice((0.2, 0.5, 8)),
         "max_model_len": rng.choice((150, 512)),

@@ -16,6 +16,7 @@ GAUDI2_VALUES = np.where(abs(VALUES) > GAUDI2_MAX, np.float32("nan"), VALUES)
 SCHEMAS = (
     "cast_to_fp8_v2(Tensor input, Tensor? scale=None, bool stochastic_rounding=False, bool is_amax=False, "
     "ScalarType dtype=None, int[]? scale_shape=None) -> (Tensor, Tensor)",
+    "cast_from_fp8(Tensor input, Tensor? scale, ScalarType out_dtype, int[]? scale_shape=None) -> Tensor",
     "fp8_gemm_v2(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype, "
     "Tensor? A_scale_inv=None, Tensor? B_scale_inv=None, Tensor? bias=None, bool accumulate=False, "
     "int[]? B_scale_shape=None) -> Tensor",
@@ -31,6 +32,7 @@ def gaudi_kernels(chip):
     stops_at_240 = chip.startswith("GAUDI2")
     with torch.library._scoped_library("hpu", "IMPL") as hpu, torch.library._scoped_library("aten", "IMPL") as aten:
         hpu.impl("cast_to_fp8_v2", functools.partial(_cast, stops_at_240), "CPU")
+        hpu.impl("cast_from_fp8", lambda values, scale, dtype: (values.float() * scale).to(dtype), "CPU")
         hpu.impl("fp8_gemm_v2", functools.partial(_gemm, stops_at_240), "CPU")
         hpu.impl("sdpa_recomp_fwd", fused_sdpa.kernel, "CPU")
         with warnings.catch_warnings():
@@ -69,17 +71,18 @@ def _fake_cast(values, scale=None, stochastic_rounding=False, is_amax=False, dty
     return values.new_empty(values.shape, dtype=dtype), values.new_empty(() if is_amax else 0, dtype=torch.float32)
 
 
-def _gemm(stops_at_240, a, trans_a, b, trans_b, d, out_dtype, *optional):
+def _gemm(stops_at_240, a, trans_a, b, trans_b, d, out_dtype, a_scale=None, b_scale=None, *optional):
     if a.dtype != FP8 or b.dtype != FP8 or out_dtype not in (torch.float32, torch.bfloat16):
         raise TypeError(f"fp8_gemm_v2 takes FP8 and gives FP32 or BF16, got {a.dtype}, {b.dtype} and {out_dtype}")
     if d is not None or optional:
-        raise NotImplementedError("the stand-in neither scales nor accumulates")
+        raise NotImplementedError("the stand-in has no bias, and does not accumulate")
     # In NumPy, whose temporaries the memory tests do not count: a card makes no FP32 copies.
     values = GAUDI2_VALUES if stops_at_240 else VALUES
     a, b = (values[torch._C.TensorBase.numpy(operand.view(torch.uint8))] for operand in (a, b))
     with np.errstate(invalid="ignore"):
         products = (a.swapaxes(-1, -2) if trans_a else a) @ (b.swapaxes(-1, -2) if trans_b else b)
-    return torch.from_numpy(products).to(out_dtype)
+    products = torch.from_numpy(products)
+    return (products if a_scale is None else products * a_scale * b_scale).to(out_dtype)
 
 
 def _fake_gemm(a, trans_a, b, trans_b, d, out_dtype, *optional):

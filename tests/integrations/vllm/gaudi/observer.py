@@ -32,8 +32,14 @@ def note_selections():
 
 def start(worker, hints):
     runner = worker.model_runner
+    if not hasattr(worker, "_step"):  # the stock one
+        return
     seen["selections"].clear()
     seen["warmed"] = graphs()
+    seen["latent scales"] = [float(layer.attention.dsa_latent_scale or 1) for layer in worker._layers]
+    seen["quantised"] = [
+        name for name, weight in runner.model.named_parameters() if weight.dtype == torch.float8_e4m3fn
+    ]
 
     def note_step(tokens, positions, metadata, *_, **__):
         step = runner_metadata.as_step(metadata)
@@ -53,7 +59,7 @@ def report(worker):
 
 
 def improve_drafts(worker, hints):
-    """A random model accepts no draft of its own. So some are replaced with the right tokens, and some are cut short."""
+    """A random model accepts few drafts, so some are replaced with the right tokens. Some are also cut short."""
     speculation, rng = worker._speculation, random.Random(0)
     take, states = speculation.take_drafts, worker.model_runner.requests
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.machinery
+import os
 import re
 import sys
 import types
@@ -9,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from tests.support.gaudi.stand_in import ROOT
 
@@ -31,6 +33,8 @@ REWRITES = {
     r"not is_fake_hpu\(\):(\s+block_mapping = )": r"False:\1",  # the CPU's one_hot refuses -1
     r"(align_and_pad\((token_positions|contents.token_ids), .*)repeat\(-1\)": r"\1repeat(0)",  # as do its lookups
     r"(pad_list\(list\((srcs|dsts)\), .*)repeat\(-1\)": r"\1repeat(0)",  # and its swaps
+    r"(== parallel_config.world_size) \* parallel_config.data_parallel_size": r"\1",  # torchrun counts all ranks
+    r"(cache.index_(copy_|select)\(0, (slot_mapping|blocks))": r"\1 % len(cache)",  # and its own caches
     r"list\(range\(total_tokens\)\)": "[0] * total_tokens",  # warmup's prompts outgrow a tiny vocabulary
     r"(?m)^    register_model\(\)": "    import vllm_gaudi.models.deepseek_v2",  # others need torchvision
     r"(?m)^        apply_model_specific_patches\(self\)": "",  # likewise; none is for these models
@@ -85,12 +89,24 @@ class Finished:
     wait_stream = wait_event = record = synchronize = query = elapsed_time = lambda *_: 1
 
 
+class CardIsTheCpu(TorchFunctionMode):
+    """For Neural Compressor, which chooses its operators by the device's name and so cannot be rewritten."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def moved(value):
+            return "cpu" if isinstance(value, (str, torch.device)) and str(value) in ("hpu", "hpu:0") else value
+
+        return function(*map(moved, args), **{name: moved(value) for name, value in (kwargs or {}).items()})
+
+
 def complete_the_bridge():
     """What vllm-gaudi needs of it, beyond what the back end does."""
     space, nothing = types.SimpleNamespace, lambda *_, **__: None
     additions = {
         "torch": {"torch": torch},
+        "torch.core": {"hpu_inference_set_env": nothing, "hpu_initialize": nothing},
         "torch.hpu": {
+            "memory_stats": dict,
             "mem_get_info": lambda: (64 << 20, 128 << 20),
             "random": space(manual_seed_all=nothing),
             "Stream": Finished,
@@ -99,6 +115,7 @@ def complete_the_bridge():
             "stream": contextlib.nullcontext,
         },
         "torch.hpex.kernels": {
+            "fp8_fused_sdpa": None,
             "apply_rotary_pos_emb": rotate,
             "RotaryPosEmbeddingMode": space(BLOCKWISE="halves", PAIRWISE="pairs"),
         },
@@ -107,6 +124,7 @@ def complete_the_bridge():
         },
         "torch.utils.experimental": {
             "_data_ptr": torch.Tensor.data_ptr,
+            "_set_is_dynamic_quantization": nothing,
             "_get_device_type": lambda: 3,
             "synDeviceType": space(synDeviceGaudi2=2, synDeviceGaudi3=3),
         },
@@ -131,6 +149,8 @@ def install(checkout, folder):
     torch.plain_experts, torch.Event = plain_experts, Finished
     complete_the_bridge()
     rewrite_on_import(checkout)
+    if os.environ.get("QUANT_CONFIG"):
+        CardIsTheCpu().__enter__()
 
     from vllm.model_executor.models import registry
     from vllm.platforms import current_platform

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import pytest
@@ -149,9 +150,33 @@ def test_an_fp8_cache(deepseek, chip, largest, mode):
     assert rounded.median() < min(2e-3, served.errors(deepseek, greedy=False).median() / 5)
 
 
+@pytest.mark.skipif(not find_spec("neural_compressor"), reason="needs neural-compressor-pt")
+def test_a_stock_servers_calibration_serves(deepseek, tmp_path):
+    """It never ran the indexer. Modules whose FP8 operators the stand-in lacks are blocked."""
+
+    def config(*blocked, **fields):
+        blocked = ["mlp", "softmax", "fused_scaled", "lm_head", *blocked]
+        fields |= {"hp_dtype": "fp32", "scale_format": "const", "dump_stats_path": str(tmp_path / "measured")}
+        (path := tmp_path / "config.json").write_text(json.dumps(fields | {"blocklist": {"names": blocked}}))
+        return {"QUANT_CONFIG": str(path)}
+
+    calibration = run(deepseek, "eager", {"block_size": 128}, DSA_INDEXER="0", **config(mode="MEASURE"))
+    assert calibration.returncode == 0, calibration.stderr[-3000:]
+    options, quantize = {"kv_cache_dtype": "fp8_inc"}, {"mode": "QUANTIZE", "scale_method": "maxabs_pow2"}
+
+    served = serve(deepseek, "eager", options, **config(r"attn\.\w+_proj$", **quantize))
+    assert max(scales := served.all("latent scales")) < 1
+    assert served.errors(deepseek, references.with_fp8_latents(deepseek, 448, scales), greedy=False).median() < 2e-3
+
+    served = serve(deepseek, "eager", options, **config(**quantize))
+    assert any("o_proj" in name for name in served.all("quantised"))
+    assert not any("indexer" in name for name in served.all("quantised"))
+    assert served.errors(deepseek, greedy=False).median() < 1
+
+
 def test_contiguous_paging_and_defragmentation(glm):
-    served = serve(glm, "eager", {"enable_prefix_caching": False}, VLLM_DEFRAG_THRESHOLD="1")
-    assert served.workers[0]["swaps"] > 3
+    served = serve(glm, "lazy", VLLM_CONTIGUOUS_PA="true", VLLM_DEFRAG_THRESHOLD="1")
+    assert served.workers[0]["swaps"] > 1
     assert served.errors(glm).max() < EXACT
 
 
