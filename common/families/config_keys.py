@@ -96,6 +96,8 @@ class ConfigKeys:
         """The number of attention layers, MTP layers apart."""
         if self.family.startswith("longcat") and self.get("num_layers") is not None:
             return 2 * self.integer("num_layers", high=MAX_LAYERS)  # each of its layers attends twice
+        if self.get("num_hidden_layers", default) is None:
+            raise ValueError(f"{self.source} gives no num_hidden_layers; pass a checkpoint's config")
         return self.integer("num_hidden_layers", default, high=MAX_LAYERS)
 
     def _recognise(self) -> str:

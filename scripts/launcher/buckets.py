@@ -193,7 +193,7 @@ def _limits(settings: Settings) -> ServerLimits:
             block_size=settings.block_size,
             max_prefill_seqs=settings.max_prefill_seqs,
             num_blocks=settings.num_blocks or settings.estimated_blocks,
-            speculative_tokens=settings.speculative_tokens,
+            speculative_tokens=0 if settings.has_plugin else settings.speculative_tokens,  # it widens each bucket
             partial_drafts=settings.partial_drafts,
             data_parallel=settings.data_parallel > 1,
         )

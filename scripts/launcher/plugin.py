@@ -30,8 +30,7 @@ def under_plugin(settings: Settings, variables: Variables, console: Console, mus
         console.notice("memory is not estimated, since no config gives the size of these weights")
         if settings.chip:
             console.no_effect("C", "memory is not estimated")
-    # The plugin pads every draft to full length.
-    return dataclasses.replace(settings, has_plugin=True, estimated_blocks=blocks, partial_drafts=False)
+    return dataclasses.replace(settings, has_plugin=True, estimated_blocks=blocks)
 
 
 def _check(config: Mapping[str, Any] | None, settings: Settings, variables: Variables, console: Console) -> None:
@@ -50,6 +49,7 @@ def _check(config: Mapping[str, Any] | None, settings: Settings, variables: Vari
         cache_dtype=settings.cache_dtype,
         drafter=settings.drafter,
         has_lora=bool(extra.switch("--enable-lora")),
+        has_connector=any(map(extra.find, ("--kv-transfer-config", "--kv-offloading-size"))),
         pipeline_parallel=stages,
         decode_context_parallel=_size(settings, "--decode-context-parallel-size"),
         prefill_context_parallel=_size(settings, "--prefill-context-parallel-size"),

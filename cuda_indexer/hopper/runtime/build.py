@@ -15,7 +15,7 @@ SOURCES = Path(__file__).parents[1]  # every #include starts here
 MOST_SHARED_BYTES = 227 << 10
 
 # A field of an argument struct is annotated with its C++ type: one of these, or `Annotated[int, "const float*"]`.
-# Launches fill the structs by position, since keywords would add a sixth to a layer's host time.
+# Launches fill the structs by position, since keywords add measurably to a layer's host time.
 Int32 = Annotated[int, "int"]
 Int64 = Annotated[int, "int64_t"]
 _STRUCT_CODES = {"int": "i", "int64_t": "q"}

@@ -35,6 +35,7 @@ def check_settings(vllm_config: Any) -> None:
         cache_dtype=cache.cache_dtype,
         drafter=speculation.method if speculation else None,
         has_lora=vllm_config.lora_config is not None,
+        has_connector=vllm_config.kv_transfer_config is not None,
         pipeline_parallel=parallel.pipeline_parallel_size,
         decode_context_parallel=parallel.decode_context_parallel_size,
         prefill_context_parallel=parallel.prefill_context_parallel_size,
@@ -56,6 +57,6 @@ def _choose_worker(vllm_config: Any) -> None:
         return
     check_settings(vllm_config)
     parallel.worker_cls = limits.WORKER
-    # Drafts and later stages need each step's tokens on the host before the next is scheduled.
+    # Drafts and later stages need each step's tokens on the host. Some revisions would not wait for them.
     if vllm_config.speculative_config is not None or parallel.pipeline_parallel_size > 1:
         vllm_config.scheduler_config.async_scheduling = False

@@ -26,6 +26,7 @@ class Launch(NamedTuple):
     drafter: str | None = None
     """The method of `--speculative-config`."""
     has_lora: bool = False
+    has_connector: bool = False
     pipeline_parallel: int = 1
     decode_context_parallel: int = 1
     prefill_context_parallel: int = 1
@@ -46,6 +47,8 @@ def check(launch: Launch) -> None:
         raise unsupported(f"--kv-cache-dtype {launch.cache_dtype}", "use auto or fp8_inc")
     if launch.block_size > MAX_BLOCK_SIZE:
         raise unsupported(f"--block-size {launch.block_size}", f"a decode counts to {MAX_BLOCK_SIZE} at most; use 128")
+    if launch.has_connector and launch.pipeline_parallel > 1:  # NIXL takes a stage's layers to have equally many caches
+        raise unsupported("KV transfer or offloading with pipeline parallelism", "leave out one of them")
     if launch.drafter is not None:
         _check_drafter(launch, launch.drafter)
     for kind, size in (("decode", launch.decode_context_parallel), ("prefill", launch.prefill_context_parallel)):
@@ -108,6 +111,8 @@ def _check_variables(environ: Mapping[str, str], compiled: bool) -> None:
         raise unsupported("merged prefill", "set VLLM_MERGED_PREFILL=false")
     if environ.get("VLLM_HPU_MULTI_MODEL_CONFIG"):
         raise unsupported("swapping models", "unset VLLM_HPU_MULTI_MODEL_CONFIG")
+    if environ.get("VLLM_HPU_HETERO_KV_LAYOUT", "").lower() == "true":  # its connector wants caches of one size
+        raise unsupported("KV transfer from other devices", "unset VLLM_HPU_HETERO_KV_LAYOUT")
     fallback = environ.get("PT_HPU_USE_EAGER_FALLBACK", "1")
     if compiled and fallback.lower() in ("0", "off", "no", "n", "false", "f"):
         raise unsupported(f"PT_HPU_USE_EAGER_FALLBACK={fallback}", "its operator runs between recipes; unset it")

@@ -43,11 +43,11 @@ class Stage:
             self._platform.before_collective()
             if connected:
                 torch.distributed.recv(received, self._group.prev_rank, self._group.device_group)
-        results = host(token_ids, *args, **kwargs)
+        hidden, *others = host(token_ids, *args, **kwargs)
         self._platform.before_collective()
         if connected and not self._group.is_last_rank:
-            torch.distributed.send(results[0], self._group.next_rank, self._group.device_group)
-        return results
+            torch.distributed.send(hidden, self._group.next_rank, self._group.device_group)
+        return hidden if self._group.is_last_rank else hidden[0], *others
 
     def _sample_and_forget(self, host: Any, *args: Any, **kwargs: Any) -> Any:
         known = [(state.output_token_ids, len(state.output_token_ids)) for state in self._runner.requests.values()]

@@ -18,6 +18,7 @@ from dsa_indexer.integrations.vllm.gaudi import check_settings, limits, modules,
 from dsa_indexer.integrations.vllm.gaudi.drafts.speculation import Speculation
 from dsa_indexer.integrations.vllm.gaudi.key_caches import KeyCaches
 from dsa_indexer.integrations.vllm.gaudi.pipeline import Stage
+from dsa_indexer.integrations.vllm.gaudi.repairs import Repairs
 from dsa_indexer.integrations.vllm.gaudi.step import DECODE_FIELDS, PREFILL_FIELDS, SparseStep
 from dsa_indexer.integrations.vllm.settings import indexer_config
 from dsa_indexer.sharding.ranks import GroupRanks
@@ -41,15 +42,16 @@ class SparseWorker(HPUWorker):
         runner, speculation = self.model_runner, self.vllm_config.speculative_config
         self._take_over(indexer, [runner.model, *([runner.drafter.model] if _is_mtp(speculation) else [])])
         # Contiguous lists lose the order of a request's blocks, and save nothing where blocks are gathered anyway.
-        runner.use_contiguous_pa = False
+        runner.use_contiguous_pa = get_config().use_contiguous_pa = False
         # A captured prefill cannot exchange heads for rows, and a long one gains nothing by a replay.
         most_captured = max(self._step.layer.crossover, indexer.config.topk)
         runner.max_cudagraph_capture_size = min(runner.max_cudagraph_capture_size, most_captured)
         if hasattr(runner, "dsa_index_topk"):  # or its indexer's unread block table multiplies the decode graphs
             runner.dsa_index_topk = None
-        self._speculation = Speculation(runner, indexer.config, _is_mtp(speculation)) if speculation else None
         if self.vllm_config.parallel_config.pipeline_parallel_size > 1:
             self._stage = Stage(runner, get_pp_group(), indexer.runtime.platform)
+        self._repairs = Repairs(runner)
+        self._speculation = Speculation(runner, indexer.config, _is_mtp(speculation)) if speculation else None
 
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
         """The self-test follows warmup, which only compiles. It runs once, before any request owns a block."""

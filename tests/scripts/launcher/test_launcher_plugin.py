@@ -70,9 +70,10 @@ def test_what_the_plugin_serves_gets_a_bucket_file(machine, extra, variables):
     assert max(buckets.decode) == (2, 1, 8)
 
 
-def test_partial_drafts_need_no_buckets_under_the_plugin(machine):
-    result = machine.dry_run("-e", "-sc.model ngram -sc.num_speculative_tokens 2")
-    assert max(read_bucket_file(result.variables["VLLM_BUCKETING_FROM_FILE"]).decode)[0] == 2
+def test_drafts_need_no_buckets_under_the_plugin(machine):
+    runs = machine.dry_run(), machine.dry_run("-e", "-sc.model ngram -sc.num_speculative_tokens 2")
+    plain, drafting = (read_bucket_file(each.variables["VLLM_BUCKETING_FROM_FILE"]) for each in runs)
+    assert drafting == plain
 
 
 def test_no_pipeline_stage_starts_at_a_layer_that_shares_indices(machine):

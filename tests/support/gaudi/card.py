@@ -30,7 +30,6 @@ class Card(Watcher):
         self.captures = 0
         self.replays = 0
         self.cuts = 0  # between recipes
-        self.refuses_eager_operators = True  # in the graphs that hpu_backend compiles
         self.pinned_bytes = 0  # made in captures, then updated in place or filled by a collective
         self.kept_bytes = 0  # those, and the graphs' inputs and outputs
         self.freed = set()  # storages that a capture made, and that something other than its graph still refers to

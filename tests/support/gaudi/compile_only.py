@@ -1,13 +1,9 @@
 """`PT_COMPILE_ONLY_MODE`, under which vllm-gaudi warms up: the bridge compiles each recipe and launches none."""
 
-import inspect
-
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tests.support.gaudi.graphs import bytes_of, spoil, storage_of
-from tests.support.gaudi.watching import Watcher, is_view, tensors_in, written_by
-
-HOSTS = ("vllm", "vllm_gaudi")
+from tests.support.gaudi.watching import Watcher, is_view, issuer, tensors_in, written_by
 
 
 class CompileOnly(Watcher):
@@ -22,7 +18,7 @@ class CompileOnly(Watcher):
         self._before = {}
 
     def see(self, func, args, kwargs):
-        if is_view(func) or not _issued_by_us():
+        if is_view(func) or issuer() != "dsa_indexer":
             return func(*args, **kwargs)
         read = {storage_of(tensor) for tensor in tensors_in(args)}
         if func.overloadpacket.__name__ in ("_local_scalar_dense", "equal", "nonzero") and read & self._computed:
@@ -43,12 +39,3 @@ class CompileOnly(Watcher):
             for storage, before in self._before.items():
                 if not storage.expired():
                     bytes_of(storage).copy_(before)
-
-
-def _issued_by_us():
-    frame = inspect.currentframe()
-    while frame := frame.f_back:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package == "dsa_indexer" or package in HOSTS:
-            return package == "dsa_indexer"
-    return False

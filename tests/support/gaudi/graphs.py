@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from tests.support.gaudi.watching import Watcher, is_view, tensors_in, written_by
+from tests.support.gaudi.watching import HOSTS, Watcher, is_view, issuer, tensors_in, written_by
 
 UNFILLED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
@@ -65,7 +65,7 @@ class Graph(Watcher):
 
     @property
     def pinned_bytes(self):
-        """Of the tensors that were made in the capture and stay allocated, its results aside."""
+        """Of the tensors that were made in the capture and stay allocated, apart from its results and a host's own."""
         return sum(self._pinned.values())
 
     def see(self, func, args, kwargs):
@@ -122,7 +122,7 @@ class Graph(Watcher):
                     "Its replay fails with 'Neither storage attached to input tensor'"
                 )
         elif self._recipe_of[storage] != self._card.cuts:  # so it enters this recipe as an input
-            self._pinned[storage] = whole
+            self._pinned[storage] = 0 if issuer() in HOSTS else whole
             self._recipe_of[storage] = -1
 
     def _see_collective(self, func, args, kwargs):

@@ -97,7 +97,7 @@ def _register_compile_backend():
             raise RuntimeError("hpu_backend needs PT_HPU_LAZY_MODE=0")
         card.backend_compilations += 1
         for node in graph.graph.nodes:
-            if card.refuses_eager_operators and isinstance(node.target, torch._ops.OpOverload):
+            if isinstance(node.target, torch._ops.OpOverload):
                 name = node.target.overloadpacket.__name__
                 if runs_eagerly(name, torch.fx.map_arg(node.args, lambda source: source.meta.get("val"))):
                     raise AssertionError(f"hpu_backend would run {name} eagerly, between recipes")

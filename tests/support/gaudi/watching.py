@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import threading
 from unittest import mock
 
@@ -12,6 +13,7 @@ from dsa_indexer import Indexer, SparseAttention
 from dsa_indexer.integrations.serving import decode, prefill
 from dsa_indexer.integrations.serving.layer import SparseLayer
 
+HOSTS = ("vllm", "vllm_gaudi")
 STEP_METHODS = ("plan", "plan_from_device", "plan_from_blocks", "store", "select", "scores", "to_slots")
 ROUTES = (prefill.DensePrefill, prefill.MaskedPrefill, prefill.GatheredPrefill, decode.DecodeRoute)
 
@@ -52,6 +54,15 @@ def written_by(func, args, kwargs):
         for place, argument in enumerate(func._schema.arguments):
             if argument.alias_info is not None and argument.alias_info.is_write:
                 yield from tensors_in(args[place] if place < len(args) else kwargs.get(argument.name))
+
+
+def issuer():
+    """Which of this package and its hosts is nearest on the stack."""
+    frame = inspect.currentframe()
+    while frame := frame.f_back:
+        if (package := frame.f_globals.get("__name__", "").partition(".")[0]) in ("dsa_indexer", *HOSTS):
+            return package
+    return None
 
 
 def is_view(func):

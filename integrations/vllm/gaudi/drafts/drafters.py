@@ -16,16 +16,17 @@ Drafts = dict[str, list[int]]
 
 
 class NgramDrafter:
-    def __init__(self, runner: Any, depth: int) -> None:
+    def __init__(self, runner: Any, depth: int, most_requests: int | None) -> None:
         parameters = "num_speculative_tokens", "sampled_token_ids", "num_tokens_no_spec", "token_ids_cpu"
         support.require_method(runner.drafter, "propose", *parameters)
-        self._runner, self._depth = runner, depth
+        self._runner, self._depth, self._most_requests = runner, depth, most_requests
 
     def propose(self, passes: list[Pass]) -> Drafts:
         batch, states = self._runner.input_batch, self._runner.requests
-        sampled = [states[request].output_token_ids[-1:] for request in batch.req_ids]
+        requests = batch.req_ids[: self._most_requests]  # warmup may have more than the proposer has room for
+        sampled = [states[request].output_token_ids[-1:] for request in requests]
         drafts = self._runner.drafter.propose(self._depth, sampled, batch.num_tokens_no_spec, batch.token_ids_cpu)
-        return dict(zip(batch.req_ids, drafts, strict=True))
+        return dict(zip(requests, drafts, strict=True))
 
 
 class MtpDrafter:

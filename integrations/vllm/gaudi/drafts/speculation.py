@@ -43,7 +43,9 @@ class Speculation:
     def __init__(self, runner: Any, config: IndexerConfig, is_mtp: bool) -> None:
         depth = config.num_speculative_tokens
         self._runner, self._batch, self._width, self._is_mtp = runner, Batch(runner, config), 1 + depth, is_mtp
-        self._drafter = MtpDrafter(runner, self._batch, depth) if is_mtp else NgramDrafter(runner, depth)
+        self._drafter = (
+            MtpDrafter(runner, self._batch, depth) if is_mtp else NgramDrafter(runner, depth, config.max_num_seqs)
+        )
         self._opened_blocks = ceil_div(2 * depth, config.block_size)  # by a request's drafts, and by its next ones
         self._step = Step({})
         self._proposed: Drafts = {}

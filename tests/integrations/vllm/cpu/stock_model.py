@@ -95,4 +95,4 @@ def log_probabilities(folder, sequences, served_selections, model=None):
     with torch.no_grad(), RoundedIndexer(model.config, served_selections) as mode:
         results = [model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1) for tokens in sequences]
     assert mode.products == len(sequences) * sum(layer.self_attn.indexer is not None for layer in model.model.layers)
-    return results, mode.near_ties / mode.rows
+    return results, mode.near_ties / max(mode.rows, 1)

@@ -6,10 +6,12 @@ import sys
 import torch
 
 from dsa_indexer import Indexer
+from dsa_indexer.integrations.serving.layer import SparseLayer
 from tests.support.gaudi import runner_metadata
 from tests.support.gaudi.stand_in import ROOT
 
 seen = {"prefills": [], "routes": [], "selections": [], "drafts": [], "accepted": [], "swaps": 0}
+planned = {}
 
 
 def note_selections():
@@ -30,6 +32,18 @@ def note_selections():
     Indexer.select = noting
 
 
+def note_routes():
+    """By bucket, since a replayed step plans nothing."""
+    plan = SparseLayer.plan
+
+    def noting(layer, step):
+        route = plan(layer, step)
+        planned[step.bucket] = f"{route.name} {type(step).__name__.lower()}"
+        return route
+
+    SparseLayer.plan = lambda layer, step, *named: plan(layer, step, *named) if named else noting(layer, step)
+
+
 def start(worker, hints):
     runner = worker.model_runner
     if not hasattr(worker, "_step"):  # the stock one
@@ -42,20 +56,21 @@ def start(worker, hints):
     ]
 
     def note_step(tokens, positions, metadata, *_, **__):
-        step = runner_metadata.as_step(metadata)
-        seen["routes"].append(f"{worker._step.layer.choose(step.bucket)} {type(step).__name__.lower()}")
+        seen["routes"].append(runner_metadata.as_step(metadata).bucket)
         if metadata.is_prompt:
             seen["prefills"].append([metadata.seq_lens_tensor.tolist(), metadata.context_lens_tensor.tolist()])
 
     before(runner, "_execute_model_generic", note_step)
     before(runner.defragmenter, "_swap", lambda pairs, _: seen.update(swaps=seen["swaps"] + len(pairs)))
+    runner.apply_grammar_bitmask = lambda *_: None  # it needs pinned memory, and the tests' grammar allows all
     if hints:
         improve_drafts(worker, hints)
 
 
 def report(worker):
     card = sys.modules[ROOT].card
-    return seen | {"in all": graphs(), "replays": card.replays, "pinned bytes": card.pinned_bytes}
+    routes = [planned.get(bucket) for bucket in seen["routes"]]
+    return seen | {"routes": routes, "in all": graphs(), "replays": card.replays, "pinned bytes": card.pinned_bytes}
 
 
 def improve_drafts(worker, hints):

@@ -80,6 +80,17 @@ def make_host(own_indexer, pattern="FSF"):
         if own_indexer:
             dsa_index_topk, _dsa_index_width = 12, None
 
+        def _update_states(self, scheduler_output):
+            return True
+
+        def sample_tokens(self, grammar_output):
+            for state in self.requests.values():
+                state.output_token_ids.append(9)
+            return Space(sampled_token_ids=[[9] for _ in self.requests])
+
+        def _execute_model_generic(self, token_ids):
+            return torch.zeros(token_ids.numel(), HIDDEN), "logits"
+
         def get_kv_cache_spec(self):
             dtype = FP8 if config.cache_config.cache_dtype == "fp8_inc" else torch.float32
             known = (Attention, Space) if own_indexer else Attention
@@ -139,6 +150,7 @@ def make_host(own_indexer, pattern="FSF"):
         compilation_config=Space(static_forward_context=registry),
         speculative_config=None,
         lora_config=None,
+        kv_transfer_config=None,
     )
     metadata = dataclasses.make_dataclass("HPUAttentionMetadataV1", runner_metadata.Metadata._fields)
     tensor_group = Space(device_group=LoneRank(1, 2))

@@ -34,6 +34,8 @@ def test_every_stage_of_a_cut_starts_by_selecting(rest, stages):
         ({PARTITION: "2,3"}, {}, "must list 2 sizes that add up to 6"),
         ({PARTITION: "2;4"}, {}, "must list 2 sizes that add up to 6"),
         ({PARTITION: "2,4"}, {"drafter": "mtp"}, "drafts with pipeline parallelism"),
+        ({PARTITION: "2,4"}, {"has_connector": True}, "offloading with pipeline parallelism"),
+        ({"VLLM_HPU_HETERO_KV_LAYOUT": "true"}, {"pipeline_parallel": 1}, "KV transfer from other devices"),
         ({}, {"drafter": "ngram", "has_lora": True, "pipeline_parallel": 1}, "drafts with LoRA"),
     ],
 )

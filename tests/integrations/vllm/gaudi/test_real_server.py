@@ -20,6 +20,7 @@ from tests.scripts.launcher.machine import free_address
 from tests.support.paths import ROOT
 
 EXACT = 5e-4  # in FP32
+PIPELINE = {"pipeline_parallel_size": 2, "distributed_executor_backend": "mp"}
 SOURCE = os.environ.get("VLLM_GAUDI_SOURCE")
 pytestmark = pytest.mark.skipif(not SOURCE, reason="needs VLLM_GAUDI_SOURCE")
 
@@ -131,7 +132,7 @@ def test_deepseek_in_bfloat16_stays_near(deepseek):
 def test_drafts_change_no_token(glm, plain, method, depth, mode, ranks):
     speculation = {"method": method, "num_speculative_tokens": depth}
     speculation |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3} if method == "ngram" else {}
-    served = serve(glm, mode, {"speculative_config": speculation, "hints": plain.tokens}, ranks)
+    served = serve(glm, mode, {"speculative_config": speculation, "hints": plain.tokens, "max_num_seqs": 3}, ranks)
     assert served.tokens == plain.tokens
     assert served.errors(glm).max() < EXACT
     assert {0, depth} <= set(served.all("accepted"))
@@ -175,7 +176,15 @@ def test_a_stock_servers_calibration_serves(deepseek, tmp_path):
 
 
 def test_contiguous_paging_and_defragmentation(glm):
-    served = serve(glm, "lazy", VLLM_CONTIGUOUS_PA="true", VLLM_DEFRAG_THRESHOLD="1")
+    """With the server's own buckets."""
+    served = serve(
+        glm,
+        "lazy",
+        {"max_num_batched_tokens": 128},
+        VLLM_CONTIGUOUS_PA="true",
+        VLLM_BUCKETING_STRATEGY="exp",
+        VLLM_DEFRAG_THRESHOLD="1",
+    )
     assert served.workers[0]["swaps"] > 1
     assert served.errors(glm).max() < EXACT
 
@@ -208,9 +217,10 @@ def test_offloaded_blocks_come_back_with_their_keys(glm):
         ({"enable_expert_parallel": True}, "eager", 2),
         ({"enable_expert_parallel": True, "data_parallel_size": 2}, "eager", 2),
         ({"data_parallel_size": 2, "speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}, "eager", 2),
-        ({"pipeline_parallel_size": 2, "distributed_executor_backend": "mp"}, "lazy", 1),
+        (PIPELINE, "lazy", 1),
+        (PIPELINE, "compile", 1),
     ],
-    ids=["experts", "data", "data-with-drafts", "pipeline"],
+    ids=["experts", "data", "data-with-drafts", "pipeline-lazy", "pipeline-compiled"],
 )
 def test_parallelism(glm, options, mode, ranks):
     served = serve(glm, mode, options, ranks, VLLM_PP_LAYER_PARTITION="1,2" if ranks == 1 else "3")
@@ -218,7 +228,26 @@ def test_parallelism(glm, options, mode, ranks):
     assert served.errors(glm).max() < EXACT
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}},
+        PIPELINE | {"tensor_parallel_size": 2},
+    ],
+    ids=["asynchronous", "drafts", "pipeline"],
+)
+def test_preemption_grammars_and_prompt_logprobs(glm, options):
+    cut = "1,2" if "pipeline_parallel_size" in options else "3"
+    served = serve(glm, "eager", options | {"trouble": True, "num_gpu_blocks_override": 7}, VLLM_PP_LAYER_PARTITION=cut)
+    assert "PREEMPTED" in served.log
+    assert served.errors(glm).max() < EXACT
+    *context, last = served.tokens[-1][:-NEW_TOKENS]
+    (expected,), _ = log_probabilities(glm, [context], [])
+    assert served.requests[-1]["prompt logprobs"] == pytest.approx(float(expected[-1, last]), abs=EXACT)
+
+
 def test_a_stage_that_starts_with_shared_indices_is_refused_before_the_weights_load(glm):
-    process = run(glm, "eager", {"pipeline_parallel_size": 2, "distributed_executor_backend": "mp"})
+    process = run(glm, "eager", PIPELINE)
     assert "set VLLM_PP_LAYER_PARTITION=1,2" in process.stderr
     assert "Loading" not in process.stdout

@@ -236,3 +236,30 @@ def test_swapping_models_from_python_is_refused(start):
     host.modules["vllm.v1.engine.core"] = {"EngineCore": Space(gaudi_reconfigure_engine=None)}
     with pytest.raises(ValueError, match="without MultiModelAsyncLLM"):
         start(host)
+
+
+def test_the_runners_faults_are_mended(start):
+    runner = start(make_host(False)).model_runner
+    runner.requests = {name: Space(prompt_token_ids=[0] * 20, output_token_ids=[1] * 5) for name in "ab"}
+    counts = {name: [20, 20] for name in ("num_prompt_tokens", "num_tokens", "num_tokens_no_spec")}
+    runner.input_batch = Space(req_id_to_index={"a": 0, "b": 1}, num_computed_tokens_cpu=[24, 16], **counts)
+    cached = Space(req_ids="ab", num_computed_tokens=[24, 16], num_output_tokens=[5, 5])
+    runner.scheduler_output = Space(scheduled_cached_reqs=cached, num_scheduled_tokens={"a": 1, "b": 6})
+    runner.use_async_scheduling = False
+    assert runner._update_states(runner.scheduler_output)
+    assert runner.input_batch.num_prompt_tokens == [20, 25]  # b was preempted, and hit one block
+    assert runner.sample_tokens("a grammar").sampled_token_ids == [[9], []]
+    assert [len(state.output_token_ids) for state in runner.requests.values()] == [6, 5]
+    assert runner._execute_model_generic(torch.zeros(2, 3))[0].shape == (2, 3, HIDDEN)
+
+
+def test_data_parallel_ranks_each_run_the_whole_layer_and_may_have_no_request(start):
+    host = make_host(False)
+    vars(host.config.parallel_config).update(data_parallel_size=2, enable_expert_parallel=True)
+    worker = start(host)
+    assert worker._step.layer.collectives is None
+    config = worker._step.layer.indexer.config
+    host.context.attn_metadata = runner_metadata.build(config, (2, 32, 2), [], [], steps.shuffled_table(config))
+    for layer in worker.model_runner.model:
+        assert not layer(torch.ones(2, 32, HIDDEN), torch.ones(2, 32, 24)).any()
+        assert not layer.mla_attn.kv_cache.latents.any()
