@@ -80,6 +80,8 @@ def serve(model, mode, options):
         "tensor_parallel_size": ranks // options.get("data_parallel_size", 1),
         "distributed_executor_backend": "uni" if ranks == 1 else "external_launcher",
     }
+    if options.get("data_parallel_size", 1) > 1:  # `LLM`, unlike a server, would let the ranks' queues drift apart
+        defaults["async_scheduling"] = False
     observer.note_selections()
     observer.note_routes()
     llm = LLM(model, **defaults | options)
