@@ -29,6 +29,8 @@ METADATA_FIELDS = {"is_prompt", "block_size", *PREFILL_FIELDS, *DECODE_FIELDS}
 class SparseWorker(HPUWorker):
     """The server's warmup runs every bucket through the model, and so warms our programs too."""
 
+    _proven = False
+
     def load_model(self, vllm_config: Any = None, **kwargs: Any) -> None:
         if vllm_config is not None:
             raise limits.unsupported("swapping models", "start a server for each")
@@ -95,7 +97,7 @@ class SparseWorker(HPUWorker):
         shape = modules.layer_shape(layers[0].attention)
         cache_dtype = FP8 if self.vllm_config.cache_config.cache_dtype == "fp8_inc" else shape.dtype
         layer, routes = start_up.make_layer(indexer, shape, ranks, indexers / len(layers), cache_dtype)
-        self._step, self._proven = SparseStep(layer), False
+        self._step = SparseStep(layer)
         for model, own_layers in zip(models, passes, strict=True):
             modules.take_over(own_layers, self._step)
             _drop_dense_masks(model)

@@ -205,7 +205,7 @@ def test_layers_of_each_family():
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"num_hidden_layers": None}, "num_hidden_layers of the model must be an integer"),
+        ({"num_hidden_layers": None}, "the model gives no num_hidden_layers"),
         ({"indexer_types": ["full"]}, "indexer_types of the model must be a list that covers 3 layers"),
         ({"index_topk_pattern": "FXF"}, "must have an F or S for each layer"),
         ({"index_topk_pattern": "SFF"}, "layer 0 of the model shares indices, but no earlier layer has any"),

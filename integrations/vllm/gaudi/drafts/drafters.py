@@ -53,8 +53,8 @@ class MtpDrafter:
         """Each depth's drafts, [requests]. The runs hold only the tokens that were accepted."""
         batch, (requests, width) = self._batch, target.shape
         runs = zip(target.requests, target.runs, strict=True)
-        following = by_row([batch.tokens(request, run.first + 1, run.count) for request, run in runs], requests, width)
-        last_rows = np.arange(requests) * width + by_row([[run.count - 1] for run in target.runs], requests, 1)[:, 0]
+        following = by_row([batch.tokens(request, run.first + 1, run.length) for request, run in runs], requests, width)
+        last_rows = np.arange(requests) * width + by_row([[run.length - 1] for run in target.runs], requests, 1)[:, 0]
         tokens = batch.upload(following.reshape(-1, 1))
         drafts, hidden = self._draft(tokens, target.positions, target.hidden, target.metadata, last_rows)
         if target.metadata.is_prompt:

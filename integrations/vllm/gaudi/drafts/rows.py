@@ -12,7 +12,7 @@ class Run(NamedTuple):
     """Consecutive tokens of one request."""
 
     first: int  # position
-    count: int
+    length: int
     blocks: np.ndarray  # all that the request owns
 
 

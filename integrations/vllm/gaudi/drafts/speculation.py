@@ -159,7 +159,7 @@ class Speculation:
                 counts[request] += 1
             step.further.append((sampled, logprobs))
         kept = zip(decode.runs, counts.values(), strict=True)
-        return decode._replace(runs=[run._replace(count=accepted) for run, accepted in kept])
+        return decode._replace(runs=[run._replace(length=accepted) for run, accepted in kept])
 
     def _sample_rows(self, logits: torch.Tensor, requests: list[str], wanted: set[str]) -> tuple[list[int], Any]:
         """Only the `wanted` requests draw from their seeded generators."""
