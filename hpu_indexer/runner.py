@@ -15,6 +15,14 @@ Program = Callable[..., Any]  # takes and gives tensors, tuples of them, plans o
 
 GRAPH_INPUT_SHARE = 32  # an HPU graph's inputs may be one part in this many of the budget
 
+_gpu_options: dict[Program, dict[str, Any]] = {}
+
+
+def sums_heads_unrolled(program: Program) -> Program:
+    """On a GPU, Inductor then sums up to 64 heads in two thirds of the time. In a decode it would repeat the sums."""
+    _gpu_options[program] = {"unroll_reductions_threshold": 65}
+    return program
+
 
 class Runner:
     """Starts no graph of its own, so it also serves inside a caller's."""
@@ -50,16 +58,16 @@ class LazyRunner(Runner):
 
 
 class CompilingRunner(Runner):
-    def __init__(self, compiler: str) -> None:
+    def __init__(self, compiler: str, on_gpu: bool = False) -> None:
         self.description = f"torch.compile with {compiler}"
-        self._compiler = compiler
+        self._compile = functools.partial(torch.compile, backend=compiler, fullgraph=True, dynamic=False)
+        self._options = _gpu_options if on_gpu else {}
         self._graphs: dict[Any, Program] = {}
 
     def run(self, program: Program, *tensors: Any, **constants: Any) -> Any:
         key = _signature(program, tensors, constants)
         if key not in self._graphs:
-            entry = _with_own_code(program, constants)
-            self._graphs[key] = torch.compile(entry, backend=self._compiler, fullgraph=True, dynamic=False)
+            self._graphs[key] = self._compile(_with_own_code(program, constants), options=self._options.get(program))
         # Dynamo keys graphs by this switch, and turns it off around a caller's graph that has tensor subclasses.
         with torch._C._EnableTorchFunction():
             return self._graphs[key](*tensors)
@@ -99,7 +107,7 @@ class HpuGraphRunner(LazyRunner):
 def choose_runner(platform: Platform, compile: bool | None, graph_budget: int | None) -> Runner:
     """Without a `graph_budget` it captures no HPU graph, and so can run within a caller's capture."""
     if not platform.on_gaudi:
-        return CompilingRunner("inductor") if compile else Runner()
+        return CompilingRunner("inductor", platform.device.type == "cuda") if compile else Runner()
     if platform.lazy:
         if compile is False or graph_budget is None:
             return LazyRunner(platform)

@@ -8,6 +8,7 @@ from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.config import max_blocks
 from dsa_indexer.hpu.indexer.buckets import MAX_TILE_ROWS
 from dsa_indexer.hpu.indexer.numerics import Numerics
+from dsa_indexer.hpu.runner import sums_heads_unrolled
 from dsa_indexer.integrations.serving.operands import Bucket, Prefill
 from dsa_indexer.intmath import ceil_div, pow2_ladder, round_up
 from dsa_indexer.planning.rows import floor_div, iota, joined, take
@@ -100,6 +101,7 @@ def own_queries(
     return numerics.quantize_queries(q.index_select(0, tokens).float(), weights.index_select(0, tokens).float())
 
 
+@sums_heads_unrolled
 def select_piece(
     q: torch.Tensor,
     weights: torch.Tensor,

@@ -115,7 +115,7 @@ def complete_the_bridge():
             "stream": contextlib.nullcontext,
         },
         "torch.hpex.kernels": {
-            "fp8_fused_sdpa": None,
+            "fp8_fused_sdpa": nothing,
             "apply_rotary_pos_emb": rotate,
             "RotaryPosEmbeddingMode": space(BLOCKWISE="halves", PAIRWISE="pairs"),
         },
