@@ -89,7 +89,7 @@ def test_a_start_without_warmup_is_tested_too(monkeypatch):
 def test_ranks_that_differ_in_their_crossover_are_refused(monkeypatch):
     def start(ranks):
         monkeypatch.setenv("DSA_INDEXER_CROSSOVER", str(64 + ranks.rank))
-        start_up.make_layer(Indexer(steps.small_config()), SHAPE, ranks, 1)
+        start_up.make_layer(Indexer(steps.small_config()), SHAPE, ranks, 1, SHAPE.dtype)
 
     with gaudi_stand_in(mode="compile"), pytest.raises(ValueError, match="crossover must be the same on every rank"):
         on_threads(2, start)
