@@ -18,6 +18,11 @@ from dsa_indexer.sharding.ranks import LayerRanks
 MIN_SAVED_PAIRS = 1 << 21  # scoring these takes about as long as a round's two exchanges
 
 
+def token_bytes(topk: int, masked_keys: int, result_bytes: int) -> int:
+    """What a step holds for each token beside the budget: its selection, and its result in parts and whole."""
+    return 4 * max(topk, 3 * masks.word_count(masked_keys)) + 2 * result_bytes
+
+
 class SparseLayer:
     """Serves all of a model's layers, so that a program compiles once for a bucket however many there are.
 
@@ -51,12 +56,11 @@ class SparseLayer:
 
     @property
     def held_bytes(self) -> int:
-        """Beside the budget: a selection, the parts of a result, and the buffers that HPU graphs keep."""
+        """Beside the budget: a step's own, and the buffers that HPU graphs keep."""
         config, shape = self.indexer.config, self.shape
-        selection = 4 * max(config.topk, 3 * masks.word_count(min(self.crossover, config.max_model_len)))
-        result = shape.num_heads * shape.value_dim * shape.dtype.itemsize
-        buffers = self.collectives.held_bytes if self.collectives else 0
-        return config.max_num_batched_tokens * (selection + 2 * result) + buffers
+        masked_keys = min(self.crossover, config.max_model_len)
+        each = token_bytes(config.topk, masked_keys, shape.num_heads * shape.value_dim * shape.dtype.itemsize)
+        return config.max_num_batched_tokens * each + (self.collectives.held_bytes if self.collectives else 0)
 
     def routes(self, bucket: Bucket) -> list[str]:
         """Those that give sparse attention's result for this bucket, and fit the budget."""

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from dsa_indexer import IndexerConfig
 from dsa_indexer.budget import BUDGET_VARIABLE, DEFAULT_BUDGET_MB, MAX_BUDGET_MB
-from dsa_indexer.hpu.attention import masks
 from dsa_indexer.integrations.serving.collectives import BUFFER_SIZES
+from dsa_indexer.integrations.serving.layer import token_bytes
 from dsa_indexer.integrations.serving.settings import CROSSOVER, whole_number
 from dsa_indexer.scripts.launcher.model_sizes import BF16_BYTES, ModelSizes, Split, read_sizes
 from dsa_indexer.scripts.launcher.settings import Settings
@@ -96,7 +96,6 @@ def _scratch(sizes: ModelSizes, topk: int, settings: Settings, variables: Variab
     """The budget and `SparseLayer.held_bytes`. A crossover that the worker chooses is taken to need no wider mask."""
     budget = variables.number(BUDGET_VARIABLE, DEFAULT_BUDGET_MB, MAX_BUDGET_MB)
     masked = min(whole_number(CROSSOVER, variables.merged) or 0, settings.max_model_len)
-    selection = 4 * max(topk, 3 * masks.word_count(masked))
     result = sizes.num_attention_heads // settings.tensor_parallel * sizes.v_head_dim * BF16_BYTES
     buffers = 4 * sum(BUFFER_SIZES) if settings.tensor_parallel > 1 and variables.is_lazy else 0
-    return int(budget * 2**20) + settings.step_tokens * (selection + 2 * result) + buffers
+    return int(budget * 2**20) + settings.step_tokens * token_bytes(topk, masked, result) + buffers

@@ -105,7 +105,7 @@ def add_server_variables(variables: Variables, settings: Settings, model: Model,
     # Delayed sampling expects a token from every step, and an unfinished prefill yields none.
     variables.default("VLLM_DELAYED_SAMPLING", "false" if settings.chunked else "true")
     if model.has_indexer:
-        # The plugin never pages contiguously, but vllm-gaudi would still make its own buckets as if it did.
+        # The plugin never pages contiguously, so the defragmenter that this setting starts would gain nothing.
         variables.default("VLLM_CONTIGUOUS_PA", "false")
         if settings.crossover:
             variables.for_flag("X", CROSSOVER, str(settings.crossover))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from dsa_indexer import IndexerConfig, sparse_layers
 from dsa_indexer.families.model_config import read_config
 from dsa_indexer.integrations.serving import settings
+from dsa_indexer.warmup.server_buckets.upstream.ranges import switch
 
 STOCK_WORKER = "vllm_gaudi.v1.worker.hpu_worker.HPUWorker"
 WORKER = "dsa_indexer.integrations.vllm.gaudi.worker.SparseWorker"
@@ -107,7 +108,7 @@ def _selecting_layers(model: Mapping[str, Any]) -> tuple[list[int], int]:
 
 
 def _check_variables(environ: Mapping[str, str], compiled: bool) -> None:
-    if environ.get("VLLM_MERGED_PREFILL", "").lower() in ("1", "t", "true", "y", "yes", "on"):
+    if switch(environ, "VLLM_MERGED_PREFILL", False):
         raise unsupported("merged prefill", "set VLLM_MERGED_PREFILL=false")
     if environ.get("VLLM_HPU_MULTI_MODEL_CONFIG"):
         raise unsupported("swapping models", "unset VLLM_HPU_MULTI_MODEL_CONFIG")

@@ -109,10 +109,8 @@ class Speculation:
             ]
             listed = metadata.block_list.shape[0] + count * self._opened_blocks
             positions, metadata = batch.decode(runs, width, Bucket(count * width, 0, listed * width), metadata)
-            tokens, rows = (
-                batch.upload(by_row(own, count, width).reshape(-1, 1)),
-                batch.upload(np.arange(count) * width),
-            )
+            tokens = batch.upload(by_row(own, count, width).reshape(-1, 1))
+            rows = batch.upload(np.arange(count) * width)
         results = host(tokens, positions, metadata, rows, *rest, **more)
         if self._is_mtp or not metadata.is_prompt:
             hidden = results[0].flatten(0, -2).clone()  # a graph's next replay overwrites its result
@@ -143,10 +141,8 @@ class Speculation:
     def _verify(self, decode: Pass) -> Pass:
         """Gives the pass with its rejected drafts left out."""
         step, batch, (count, width) = self._step, self._batch, decode.shape
-        counts, sampled = (
-            dict.fromkeys(decode.requests, 1),
-            {each: batch.last_sampled(each) for each in decode.requests},
-        )
+        counts = dict.fromkeys(decode.requests, 1)
+        sampled = {each: batch.last_sampled(each) for each in decode.requests}
         for depth in range(1, width):
             accepted = {each for each, token in sampled.items() if step.drafts(each)[depth - 1 : depth] == [token]}
             if not accepted:
@@ -179,10 +175,7 @@ class Speculation:
                 output.sampled_token_ids[output.req_id_to_index[request]].append(token)
         if output.logprobs is not None and self._step.further:
             depths = [output.logprobs, *(logprobs for _, logprobs in self._step.further)]
-            output.logprobs = type(output.logprobs)(
-                *(
-                    np.stack(by_depth, 1).reshape(-1, *by_depth[0].shape[1:])
-                    for by_depth in list(zip(*depths, strict=True))[:3]
-                ),
-                list(range(0, (len(output.sampled_token_ids) + 1) * len(depths), len(depths))),
-            )
+            fields = zip(*(logprobs[:3] for logprobs in depths), strict=True)  # tokens, values and ranks
+            by_request = (np.stack(field, 1).reshape(-1, *field[0].shape[1:]) for field in fields)
+            starts = [row * len(depths) for row in range(len(output.sampled_token_ids) + 1)]
+            output.logprobs = type(output.logprobs)(*by_request, starts)
