@@ -59,12 +59,12 @@ def typical_traffic(limits: ServerLimits) -> tuple[list[np.ndarray], list[np.nda
 
 
 def _agent_chunks(turns: int, limits: ServerLimits) -> np.ndarray:
-    """Sessions that open with a long prompt. Each later turn finds the last one cached, and adds a little to it."""
+    """Conversations that open with a long prompt. Each later turn finds the last cached, and adds a little."""
     rng = np.random.default_rng(0)
     length, block = limits.max_model_len, limits.block_size
-    sessions = min(AGENT_PROMPTS // turns, TYPICAL_CHUNKS // (length // limits.chunk_size + 1))
-    added = rng.lognormal(np.log(MEDIAN_TURN), 0.6, (sessions, turns))
-    added[:, 0] = rng.uniform(length / 16, length * 3 / 4, sessions)
+    conversations = min(AGENT_PROMPTS // turns, TYPICAL_CHUNKS // (length // limits.chunk_size + 1))
+    added = rng.lognormal(np.log(MEDIAN_TURN), 0.6, (conversations, turns))
+    added[:, 0] = rng.uniform(length / 16, length * 3 / 4, conversations)
     prompts = np.ceil(added).astype(np.int64).cumsum(axis=1)
     hits = np.pad(prompts[:, :-1], ((0, 0), (1, 0))) // block * block
     return _chunks(prompts[prompts <= length], hits[prompts <= length], limits)

@@ -66,7 +66,7 @@ def test_other_traffic_is_padded_less_than_by_exp(shortest, longest, long_limits
 
 
 def agent_steps(turns, limits):
-    """Sessions that open with 20,000 to 100,000 tokens. Each turn finds them cached, and adds 100 to 600."""
+    """Conversations that open with 20,000 to 100,000 tokens. Each turn finds them cached, and adds 100 to 600."""
     rng, requests = np.random.default_rng(1), []
     for opening in rng.integers(20_000, 100_000, 200):
         lengths = np.cumsum([opening, *rng.integers(100, 601, turns)]).tolist()
