@@ -11,6 +11,7 @@ from dsa_indexer.budget import Budget
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.key_format import E4M3_MAX
+from dsa_indexer.planning.lengths import DeviceLengths, DeviceRows
 from dsa_indexer.planning.plan import Plan, Schedule, Step
 from dsa_indexer.platforms import Platform
 from dsa_indexer.sharding.key_shard import KeyShard
@@ -38,6 +39,7 @@ class Traits(NamedTuple):
     padding: Padding = Padding()
     wants_pad_block: bool = False
     needs_inference_mode: bool = True  # if not, `store` and `select` run in the caller's mode, on tensors made in any
+    expand_lengths: Callable[[DeviceLengths], DeviceRows] | None = None  # a kernel that does a device plan's arithmetic
 
 
 class WarmupStep(NamedTuple):
@@ -71,6 +73,10 @@ class Backend(ABC):
 
     def schedule(self, step: Step) -> Schedule:
         return Schedule()
+
+    def find_shared_pages(self, plan: Plan) -> Plan:
+        """Adds to the schedule what it learns from the rows and the table. It holds for those alone."""
+        return plan
 
     def warmup(self, token_totals: list[int]) -> Warmup:
         """Reaches every shape that a step can, and those of steps padded to `token_totals`."""
@@ -118,6 +124,9 @@ class Wrapper(Backend):
 
     def schedule(self, step: Step) -> Schedule:
         return self.inner.schedule(step)
+
+    def find_shared_pages(self, plan: Plan) -> Plan:
+        return self.inner.find_shared_pages(plan)
 
     def warmup(self, token_totals: list[int]) -> Warmup:
         return self.inner.warmup(token_totals)

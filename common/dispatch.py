@@ -83,6 +83,8 @@ def create_backend(choice: BackendChoice, config: IndexerConfig, platform: Platf
     if choice.name == "hpu":
         from dsa_indexer.hpu.indexer.backend import HpuBackend
 
+        if config.key_format.exponent_bytes:
+            raise ValueError(f"scale_format={config.scale_format!r} needs the cuda back end, got the hpu back end")
         return HpuBackend(config, platform, budget, choice.compile)
     if choice.name == "cuda":
         from dsa_indexer.cuda.backend import CudaBackend

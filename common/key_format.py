@@ -11,7 +11,7 @@ from dsa_indexer.checks import FP8
 E4M3_MAX = 448.0
 MIN_AMAX = 1e-4  # vLLM's floor on a row's largest magnitude, which keeps a zero row's scale positive
 CACHE_DTYPES = ("fp8", "bf16")
-SCALE_FORMATS = ("ue8m0", "fp32", "none")
+SCALE_FORMATS = ("ue8m0", "ue8m0x4", "fp32", "none")
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class KeyFormat:
     is_fp8: bool  # otherwise BF16
     has_scales: bool  # one FP32 for each key
     power_of_two_scales: bool
+    exponent_bytes: bool = False  # each byte of a stored scale holds its exponent field, as vLLM has it on sm_100
 
     @property
     def name(self) -> str:
@@ -40,6 +41,18 @@ class KeyFormat:
     def key_bytes(self, head_dim: int) -> int:
         return head_dim * self.dtype.itemsize + 4 * self.has_scales
 
+    def pack_scales(self, scales: torch.Tensor) -> torch.Tensor:
+        """The words that a cache holds for FP32 `scales`."""
+        if not self.exponent_bytes:
+            return scales
+        return ((scales.view(torch.int32) >> 23 & 255) * 0x01010101).view(torch.float32)
+
+    def unpack_scales(self, words: torch.Tensor) -> torch.Tensor:
+        if not self.exponent_bytes:
+            return words
+        exponents = words.view(torch.int32) & 255
+        return (exponents << 23).view(torch.float32).masked_fill(exponents == 255, torch.nan)
+
     def quantize(
         self, x: torch.Tensor, fp8_max: float, to_fp8: Callable[[torch.Tensor], torch.Tensor]
     ) -> tuple[torch.Tensor, ...]:
@@ -58,7 +71,7 @@ class KeyFormat:
 
 
 BF16_KEYS = KeyFormat(is_fp8=False, has_scales=False, power_of_two_scales=False)
-_FP8_KEYS = {name: KeyFormat(True, name != "none", name == "ue8m0") for name in SCALE_FORMATS}
+_FP8_KEYS = {name: KeyFormat(True, name != "none", "ue8m0" in name, name == "ue8m0x4") for name in SCALE_FORMATS}
 
 
 def key_format(cache_dtype: str, scale_format: str) -> KeyFormat:

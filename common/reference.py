@@ -75,7 +75,7 @@ class ReferenceBackend(Backend):
         place = slots[stored] // self.config.page_keys, slots[stored] % self.config.page_keys
         cache.keys[place] = values
         if cache.scales is not None:
-            cache.scales[place] = scales
+            cache.scales[place] = self.config.key_format.pack_scales(scales)
 
     def select(
         self,
@@ -111,6 +111,7 @@ class ReferenceBackend(Backend):
         positions = torch.arange(int(plan.visible[row]), device=self.device)
         blocks = plan.block_table[int(plan.request_ids[row]), positions // self.config.page_keys].long()
         place = blocks.clamp(0, len(cache.keys) - 1), positions % self.config.page_keys
-        key_scales = torch.ones_like(positions) if cache.scales is None else cache.scales[place]
+        unpack = self.config.key_format.unpack_scales
+        key_scales = torch.ones_like(positions) if cache.scales is None else unpack(cache.scales[place])
         values, q_scales = quantize(self.config, q[row], self.traits.fp8_max)
         return score(values, weights[row].float() * q_scales, cache.keys[place], key_scales).float()

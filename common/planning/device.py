@@ -8,11 +8,11 @@ import torch
 
 from dsa_indexer import checks
 from dsa_indexer.backend import Backend
-from dsa_indexer.config import MAX_STEP_TOKENS, decode_tokens, max_blocks
+from dsa_indexer.config import MAX_STEP_TOKENS, max_blocks
 from dsa_indexer.intmath import ceil_div
+from dsa_indexer.planning.lengths import DeviceLengths, expand_lengths
 from dsa_indexer.planning.plan import BlockStep, DeviceStep, HighestUsed, Plan, Rows, Schedule
 from dsa_indexer.planning.rows import (
-    count_reached,
     iota,
     keeps_seen_tokens,
     key_slots,
@@ -66,36 +66,27 @@ def plan_from_lengths(
             f"got {list(block_table.shape)}"
         )
     mapping = None if slot_mapping is None else _flat_mapping(slot_mapping, num_tokens, device)
-
-    # Unchecked values may break their promises. The clamps keep reads in bounds, and such a request stores nothing.
-    given, lengths = narrowed(query_start_loc), narrowed(seq_lens)
-    starts, counts = given.clamp(0, num_tokens), given[1:] - given[:-1]
-    sound = (counts <= lengths.clamp(max=max_query_len)) & (lengths <= max_seq_len)
-    sound = sound & (given[:-1] >= 0) & (given[1:] <= num_tokens) & (counts.amin(0, keepdim=True) >= 0)
-    token = iota(num_tokens, starts)
-    # Not `starts[1:]`: Inductor in PyTorch 2.11 mishandles a sliced sequence.
-    request = count_reached(starts, num_tokens) - 1
-    real, request = (request >= 0) & (request < requests), request.clamp(0, requests - 1)
-    seen_tokens = torch.where(real, (take(lengths - starts[1:], request) + token + 1).clamp(0, max_seq_len), 0)
-    decoding = take(counts, request) <= decode_tokens(config)
-
-    table = own_copy(block_table[:requests, :blocks])
-    storing = shard.count_if_newest(torch.where(take(sound, request), seen_tokens, 0))
-    slots = key_slots(config, table, request, storing, mapping)
+    table = block_table[:requests, :blocks]
+    step = DeviceLengths(
+        config, shard, query_start_loc, seq_lens, table, mapping, num_tokens, max_query_len, max_seq_len
+    )
+    kernel = None if torch.compiler.is_compiling() else backend.traits.expand_lengths  # a compiler fuses it itself
+    expanded = (kernel or expand_lengths)(step)
     max_keys = max_seq_len // config.compress_ratio
-    return Plan(
+    plan = Plan(
         owner=owner,
         kind="device",
         min_tokens=num_tokens,
         max_query_len=max_query_len,
         max_keys=max_keys,
-        rows=Rows(torch.where(real, request, -1), visible_keys(config, shard, seen_tokens), slots, decoding.int()),
-        block_table=table,
-        table_blocks=starts.new_full((1,), blocks),
-        schedule=backend.schedule(DeviceStep(starts, num_tokens, max_query_len, max_keys)),
+        rows=expanded.rows,
+        block_table=expanded.block_table,
+        table_blocks=expanded.table_blocks,
+        schedule=backend.schedule(DeviceStep(expanded.starts, num_tokens, max_query_len, max_keys)),
         highest=HighestUsed(),
-        seen_tokens=seen_tokens if keeps_seen_tokens(config, shard) else None,
+        seen_tokens=expanded.seen_tokens if keeps_seen_tokens(config, shard) else None,
     )
+    return backend.find_shared_pages(plan)
 
 
 def plan_from_block_list(
@@ -131,7 +122,7 @@ def plan_from_block_list(
     visible = visible_keys(config, backend.key_shard, seen_tokens)
     slots = key_slots(config, table, request, torch.where(sound, seen_tokens, 0), narrowed(slot_mapping.reshape(-1)))
     max_keys = max_seq_len // config.compress_ratio
-    return Plan(
+    plan = Plan(
         owner=owner,
         kind="blocks",
         min_tokens=requests,
@@ -144,6 +135,7 @@ def plan_from_block_list(
         highest=HighestUsed(),
         seen_tokens=seen_tokens if keeps_seen_tokens(config, backend.key_shard) else None,
     )
+    return backend.find_shared_pages(plan)
 
 
 def plan_from_slot_mapping(backend: Backend, owner: str, slots: torch.Tensor) -> Plan:
@@ -179,4 +171,4 @@ def _flat_mapping(slot_mapping: torch.Tensor, num_tokens: int, device: torch.dev
     checks.tensor("slot_mapping", slot_mapping, None, checks.INTEGERS, device)
     if slot_mapping.numel() < num_tokens:
         raise ValueError(f"slot_mapping must have num_tokens ({num_tokens}) slots, got {slot_mapping.numel()}")
-    return narrowed(slot_mapping.reshape(-1)[:num_tokens])
+    return slot_mapping.reshape(-1)[:num_tokens]

@@ -46,7 +46,7 @@ def plan_from_host(
     own_table = uploaded.pop() if isinstance(table, np.ndarray) else table
     rows = Rows(uploaded[0], uploaded[1], _finish_slots(config, own_table, uploaded[3:], mapping), uploaded[2])
     given_slots = host_mapping is not None and config.compress_ratio == 1
-    return Plan(
+    plan = Plan(
         owner=owner,
         kind="host",
         min_tokens=tokens,
@@ -59,6 +59,7 @@ def plan_from_host(
         highest=HighestUsed(highest_block, int(slots[0].max(initial=-1)) if given_slots else -1),
         seen_tokens=own_seen,
     )
+    return backend.find_shared_pages(plan)
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
