@@ -100,7 +100,14 @@ def create_attention(
         return ReferenceAttention(shape)
     from dsa_indexer.hpu.attention.backend import HpuAttention
 
-    return HpuAttention(config, shape, platform, budget, choice.compile)
+    plain = HpuAttention(config, shape, platform, budget, choice.compile)
+    if choice.name == "cuda":
+        from dsa_indexer.cuda import attention, target
+
+        if attention.serves(shape):
+            gpu = target.describe(platform.device, choice.emulate_fp8)
+            return attention.CudaAttention(shape, config.topk, gpu, budget, plain)
+    return plain
 
 
 def _require_triton() -> None:

@@ -12,7 +12,7 @@ from dsa_indexer.cuda import ops, target
 from dsa_indexer.cuda.choice import create_pipeline
 from dsa_indexer.cuda.hopper.pipeline import HopperPipeline
 from dsa_indexer.cuda.pipeline import Operands
-from dsa_indexer.cuda.triton import jit
+from dsa_indexer.cuda.triton import jit, planning
 from dsa_indexer.planning.plan import DeviceStep, HostStep, Plan, Schedule, Step
 from dsa_indexer.platforms import Platform
 
@@ -20,9 +20,7 @@ from dsa_indexer.platforms import Platform
 class CudaBackend(Backend):
     def __init__(self, config: IndexerConfig, platform: Platform, budget: Budget, emulate_fp8: bool) -> None:
         super().__init__(config, platform, budget)
-        gpu = target.describe(self.device)
-        if emulate_fp8:
-            gpu = gpu._replace(has_fp8=False)
+        gpu = target.describe(self.device, emulate_fp8)
         self._pipeline = create_pipeline(config, self.device, gpu, budget)
         self._operator_name = ops.register(self._pipeline)
         self.traits = Traits(
@@ -31,6 +29,7 @@ class CudaBackend(Backend):
             compiles=not jit.INTERPRETED,
             compilations=jit.compilations,
             needs_inference_mode=not isinstance(self._pipeline, HopperPipeline),
+            expand_lengths=planning.expand_lengths,
         )
 
     def schedule(self, step: Step) -> Schedule:

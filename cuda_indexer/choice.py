@@ -39,4 +39,6 @@ def _obstacle_to_hopper(config: IndexerConfig, target: Target) -> str | None:
         return "emulate_fp8 is set"
     if not config.key_format.is_fp8 or config.head_dim != HEAD_DIM or config.num_heads not in HEAD_COUNTS:
         return f"they need an FP8 cache, and {' or '.join(map(str, HEAD_COUNTS))} heads of {HEAD_DIM}"
+    if config.key_format.exponent_bytes:
+        return f"they do not read scale_format={config.scale_format!r}"
     return compiler.absence()

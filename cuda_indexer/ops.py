@@ -2,18 +2,20 @@
 
 import itertools
 import weakref
+from typing import Any
 
 import torch
 
+from dsa_indexer.backend import AttentionBackend
 from dsa_indexer.cache import split_views
 from dsa_indexer.cuda.pipeline import Operands, Pipeline
 from dsa_indexer.cuda.scheduling import Launch
 
-_pipelines: weakref.WeakValueDictionary[str, Pipeline] = weakref.WeakValueDictionary()
+_pipelines: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def register(pipeline: Pipeline) -> str:
+def register(pipeline: Pipeline | AttentionBackend) -> str:
     """A name by which the operators find `pipeline`, since they cannot take objects."""
     name = f"indexer{next(_numbers)}"
     _pipelines[name] = pipeline
@@ -74,3 +76,15 @@ def to_slots(
 @to_slots.register_fake
 def _to_slots_shape(name: str, indices: torch.Tensor, *_: object) -> torch.Tensor:
     return indices.new_empty(indices.shape)
+
+
+@torch.library.custom_op("dsa_indexer::attend", mutates_args=("out", "lse_out"))
+def attend(
+    name: str,
+    q: torch.Tensor,
+    latents: torch.Tensor,
+    slots: torch.Tensor,
+    out: torch.Tensor,
+    lse_out: torch.Tensor | None,
+) -> None:
+    _pipelines[name].attend(q, latents, slots, out, lse_out)

@@ -17,7 +17,7 @@ class Target(NamedTuple):
     multiprocessors: int
 
 
-def describe(device: torch.device) -> Target:
+def describe(device: torch.device, emulate_fp8: bool = False) -> Target:
     if INTERPRETED:
         return Target("Triton's interpreter", has_fp8=False, multiprocessors=1)  # its FP8 casts round wrongly
     if device.type != "cuda":
@@ -25,7 +25,8 @@ def describe(device: torch.device) -> Target:
     if torch.version.hip:
         raise Unavailable("the cuda back end needs an NVIDIA GPU, got a ROCm one; pass backend='hpu' for plain PyTorch")
     properties = torch.cuda.get_device_properties(device)
-    return for_capability((properties.major, properties.minor), properties.multi_processor_count)
+    gpu = for_capability((properties.major, properties.minor), properties.multi_processor_count)
+    return gpu._replace(has_fp8=False) if emulate_fp8 else gpu
 
 
 def for_capability(capability: tuple[int, int], multiprocessors: int) -> Target:

@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+from dsa_indexer.cuda.triton.jit import INTERPRETED
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+
 
 @triton.jit
 def encode_fp8(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
@@ -35,3 +39,32 @@ def encode_bf16(x: tl.tensor) -> tl.tensor:
     bits = x.to(tl.int32, bitcast=True)
     rounded = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
     return rounded.to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def widen_fp8(code: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """e4m3 to FP32."""
+    values = code.to(tl.float8e4nv, bitcast=True) if NATIVE else decode_fp8(code)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """FP32 to another floating type, to nearest even."""
+    return encode_bf16(x) if _INTERPRETED and dtype == tl.bfloat16 else x.to(dtype)
+
+
+@triton.jit
+def pack_scale(scale: tl.tensor, EXPONENT_BYTES: tl.constexpr) -> tl.tensor:
+    """As `KeyFormat.pack_scales`."""
+    if EXPONENT_BYTES:
+        scale = ((scale.to(tl.int32, bitcast=True) >> 23 & 255) * 0x01010101).to(tl.float32, bitcast=True)
+    return scale
+
+
+@triton.jit
+def unpack_scale(word: tl.tensor, EXPONENT_BYTES: tl.constexpr) -> tl.tensor:
+    if EXPONENT_BYTES:
+        exponent = word.to(tl.int32, bitcast=True) & 255
+        word = tl.where(exponent == 255, float("nan"), (exponent << 23).to(tl.float32, bitcast=True))
+    return word

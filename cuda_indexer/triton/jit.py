@@ -1,5 +1,6 @@
-"""Defines kernels that no step's sizes or addresses can make Triton compile again."""
+"""Defines kernels that no step's sizes or addresses can make Triton compile again, and launches them cheaply."""
 
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,19 +17,48 @@ _kernels: list[Any] = []
 _other_kernels: set[Hashable] = set()
 
 
-def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
+class Kernel:
+    """Triton's own launch inspects every argument, and takes longer than a decode's kernels. This one finds the
+    variant from the few things that can select it. Constants are passed by name."""
+
+    def __init__(self, function: Callable[..., None], aligned: tuple[str, ...]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        self._constants = [each.name for each in parameters if each.annotation is tl.constexpr]
+        arguments = [each for each in parameters if each.name not in self._constants]
+        self._pointers = [place for place, each in enumerate(arguments) if each.annotation is tl.tensor]
+        self._aligned = [place for place, each in enumerate(arguments) if each.name in aligned]
+        self._variants: dict[Hashable, Any] = {}
+        self.jit = triton.jit(function, do_not_specialize=[each.name for each in arguments if each.name not in aligned])
+        _kernels.append(self.jit)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        return self.jit[grid] if INTERPRETED else functools.partial(self._launch, (*grid, 1, 1)[:3])
+
+    def _launch(self, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        values, dtypes, device = list(arguments), [], torch.cuda.current_device()
+        for place in self._pointers:
+            if (tensor := values[place]) is not None:
+                values[place], tensor = tensor.data_ptr(), tensor.dtype
+            dtypes.append(tensor)
+        alignments = [_alignment(values[place] or 0) for place in self._aligned]
+        key = (device, *dtypes, *alignments, *constants.values())
+        if (variant := self._variants.get(key)) is None:
+            self._variants[key] = self.jit[grid](*arguments, **constants)
+        else:
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            variant[grid](*values, *[constants[name] for name in self._constants], stream=stream)
+
+
+def _alignment(value: int) -> int:
+    return 1 if value == 1 else 0 if value % 16 else 16
+
+
+def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
     """Triton specialises on each pointer's alignment, and on integers that are 1 or multiples of 16.
 
     This allows it for the `aligned` arguments alone, whose alignment never changes while serving.
     """
-
-    def define(function: Callable[..., None]) -> Any:
-        parameters = inspect.signature(function).parameters.values()
-        varying = [each.name for each in parameters if each.annotation is not tl.constexpr and each.name not in aligned]
-        _kernels.append(triton.jit(function, do_not_specialize=varying))
-        return _kernels[-1]
-
-    return define
+    return lambda function: Kernel(function, aligned)
 
 
 def _unchanged(value: tl.tensor) -> tl.tensor:
@@ -43,7 +73,8 @@ def launching(device: torch.device) -> AbstractContextManager[Any]:
     if INTERPRETED:
         return np.errstate(all="ignore")  # NaN and infinity are ordinary values here
     # Triton launches on the current device, whatever its arguments.
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    is_current = device.type != "cuda" or device.index == torch.cuda.current_device()
+    return nullcontext() if is_current else torch.cuda.device(device)
 
 
 def note_compiled(kernels: Iterable[Hashable]) -> None:

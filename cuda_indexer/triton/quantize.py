@@ -6,7 +6,7 @@ import triton.language as tl
 
 from dsa_indexer.checks import FP8
 from dsa_indexer.config import IndexerConfig
-from dsa_indexer.cuda.triton.formats import decode_fp8, encode_bf16, encode_fp8
+from dsa_indexer.cuda.triton.formats import decode_fp8, encode_bf16, encode_fp8, pack_scale
 from dsa_indexer.cuda.triton.jit import INTERPRETED, kernel
 from dsa_indexer.intmath import ceil_div, pow2_ceil
 from dsa_indexer.key_format import E4M3_MAX, MIN_AMAX
@@ -40,6 +40,7 @@ def store_keys(
         scales,
         0 if scales is None else scales.stride(0),
         PAGE=config.page_keys,
+        EXPONENT_BYTES=config.key_format.exponent_bytes,
         **_constants(config, native_fp8),
     )
 
@@ -106,6 +107,7 @@ def _store_kernel(
     scales: tl.tensor,
     scale_page_stride: tl.int64,
     PAGE: tl.constexpr,
+    EXPONENT_BYTES: tl.constexpr,
     DIM: tl.constexpr,
     DIM_PADDED: tl.constexpr,
     VECTORS: tl.constexpr,
@@ -123,7 +125,7 @@ def _store_kernel(
         values = encode_bf16(x)
     else:
         values, scale = _quantize(x, POWER_OF_TWO, NATIVE)
-        tl.store(scales + page * scale_page_stride + offset, scale, stored)
+        tl.store(scales + page * scale_page_stride + offset, pack_scale(scale, EXPONENT_BYTES), stored)
     tl.store(keys + (page * key_page_stride + offset * DIM)[:, None] + dim, values, mask)
 
 

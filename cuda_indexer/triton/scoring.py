@@ -11,7 +11,7 @@ import triton.language as tl
 from dsa_indexer.config import IndexerConfig, decode_tokens
 from dsa_indexer.cuda.pipeline import Operands
 from dsa_indexer.cuda.target import Target
-from dsa_indexer.cuda.triton.formats import decode_fp8
+from dsa_indexer.cuda.triton.formats import decode_fp8, unpack_scale
 from dsa_indexer.cuda.triton.jit import INTERPRETED, bound, kernel
 from dsa_indexer.cuda.triton.quantize import as_bytes
 from dsa_indexer.intmath import ceil_div, pow2_ceil
@@ -44,6 +44,7 @@ class TritonScorer:
             "TOKENS": self.tokens,
             "BLOCK": block,
             "NATIVE": native,
+            "EXPONENT_BYTES": config.key_format.exponent_bytes,
             "num_warps": 4,
             "num_stages": 2 if wide else 3,
             "maxnreg": 128 if native and not wide else None,  # four programs a multiprocessor, not three
@@ -135,6 +136,7 @@ def _score_kernel(
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
     NATIVE: tl.constexpr,
+    EXPONENT_BYTES: tl.constexpr,
 ) -> None:
     tile_row = first_row + tl.program_id(0) * TOKENS
     row = tile_row + tl.arange(0, TOKENS)
@@ -182,5 +184,5 @@ def _score_kernel(
                 terms = tl.where(real[None, :], terms, 0.0)  # a BF16 key may be infinite, and 0 * inf is NaN
             score = tl.sum(tl.reshape(terms, (BLOCK, TOKENS, HEADS_PADDED)), 2)
             if scales is not None:
-                score *= tl.load(scales + page * scale_page_stride + offset)[:, None]
+                score *= unpack_scale(tl.load(scales + page * scale_page_stride + offset), EXPONENT_BYTES)[:, None]
             tl.store(out_rows[None, :] + position[:, None], score, position[:, None] < own_ends[None, :])

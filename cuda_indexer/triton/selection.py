@@ -92,7 +92,14 @@ class Selector:
         if spread:
             steps = ceil_div(min(window, tile * group), SPREAD_STEP)
             _maxima_kernel[(rows, segments, steps)](
-                scores, scores.stride(0), *shared[:3], workspace.segments, tile, self._depth, group, SPREAD_STEP
+                scores,
+                scores.stride(0),
+                *shared[:3],
+                workspace.segments,
+                TILE=tile,
+                DEPTH=self._depth,
+                GROUP=group,
+                STEP=SPREAD_STEP,
             )
         _segment_kernel[(rows, segments)](
             scores, scores.stride(0), int(spread), *shared, GROUP=group, **self._constants(tile)

@@ -17,18 +17,21 @@ from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.model_executor.layers import sparse_attn_indexer as stock
 from vllm.platforms import current_platform
+from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 from vllm.utils.torch_utils import _resolve_layer_name
-from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend, DeepseekV32IndexerMetadataBuilder
+from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
 from vllm.v1.attention.ops.pcp import maybe_gather_indexer_k
 
 import dsa_indexer
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.integrations.vllm import SWITCH
 from dsa_indexer.integrations.vllm.adapter import Adapter
+from dsa_indexer.integrations.vllm.builder import StepBuilder
+from dsa_indexer.integrations.vllm.cuda import gpu
 from dsa_indexer.integrations.vllm.cut_prefills import CutPrefills
 from dsa_indexer.integrations.vllm.parallel import most_requests, row_options, shard_options
 from dsa_indexer.integrations.vllm.settings import indexer_config
-from dsa_indexer.integrations.vllm.step import Plans, Step
+from dsa_indexer.integrations.vllm.step import Plans
 
 DIRECT_CALLER = "vllm.models.deepseek_v32.attention"
 PARAMETERS = tuple(inspect.signature(stock.sparse_attn_indexer).parameters)
@@ -46,6 +49,7 @@ def install() -> torch.library.Library:
     if DIRECT_CALLER in sys.modules:  # otherwise it will import the replacement
         vars(sys.modules[DIRECT_CALLER])["sparse_attn_indexer"] = sparse_attn_indexer
     DeepseekV32IndexerBackend.get_builder_cls = staticmethod(lambda: StepBuilder)
+    DeepseekV32IndexerBackend.supports_device_cpu_query_lens_mismatch = classmethod(lambda cls: True)
     # The operator keeps vLLM's name, at which torch.compile splits piecewise graphs.
     library = torch.library.Library("vllm", "IMPL")
     with warnings.catch_warnings():
@@ -59,11 +63,16 @@ def adapter_for(vllm_config: Any, block_size: int, compress_ratio: int) -> Adapt
     config = indexer_config(
         vllm_config, block_size=block_size, compress_ratio=compress_ratio, max_num_seqs=most_requests(vllm_config)
     )
+    if mqa_logits_use_mx_scales():
+        config = replace(config, scale_format="ue8m0x4")
     adapter = _adapters.get(config)
     if adapter is None:
         sibling = next((other.indexer for other in _adapters.values()), None)
         sharding = shard_options(vllm_config)
-        indexer = Indexer(config, current_platform.device_type, share_scratch_with=sibling, **sharding)
+        emulate_fp8 = current_platform.is_cuda() and not gpu.has_fp8()
+        indexer = Indexer(
+            config, current_platform.device_type, emulate_fp8=emulate_fp8, share_scratch_with=sibling, **sharding
+        )
         cuts_prefills = indexer.shard == "keys" and vllm_config.parallel_config.prefill_context_parallel_size > 1
         cut_prefills = CutPrefills(indexer, row_options(vllm_config)) if cuts_prefills else None
         adapter = _adapters[config] = Adapter(indexer, cut_prefills)
@@ -85,24 +94,16 @@ def current_plans() -> Plans:
     return get_forward_context().additional_kwargs.setdefault(__name__, {})
 
 
-class StepBuilder(DeepseekV32IndexerMetadataBuilder):
-    """Adds what vLLM's metadata leaves out: the requests' boundaries, and the lengths that the host knows."""
-
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
-        metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
-        step = Step.of(common_attn_metadata, speculating=self.vllm_config.speculative_config is not None)
-        if self.use_pcp:
-            step = replace(step, slot_mapping=None)  # it lists every rank's tokens
-            if self.dcp_world_size > 1 and metadata.num_prefills:
-                step = step.cut_up(common_attn_metadata, metadata.num_decodes, self.dcp_world_size)
-        split = metadata.prefill and metadata.prefill.shardq_split
-        metadata.dsa_step = step.shared_out(split.num_decode_tokens, split.local_token_ids) if split else step
-        return metadata
-
-
 class IndexerOp(stock.SparseAttnIndexer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kernels = get_current_vllm_config().kernel_config
+        warms, kernels.enable_jit_warmup = kernels.enable_jit_warmup, False  # for kernels that sm_80 cannot compile
         super().__init__(*args, **kwargs)
+        kernels.enable_jit_warmup = warms
+        if current_platform.is_cuda() and DIRECT_CALLER in sys.modules:  # not sooner: importing a model is slow
+            from dsa_indexer.integrations.vllm.cuda import prologue
+
+            prologue.install()
         # Blocks of any other size are split into these, so this holds before vLLM has settled its own.
         (block_size,) = self.k_cache.get_attn_backend().get_supported_kernel_block_sizes()
         self.k_cache.dsa_adapter = adapter_for(get_current_vllm_config(), block_size, self.compress_ratio)
@@ -153,7 +154,7 @@ def sparse_attn_indexer(
         return topk_indices_buffer
     adapter.prepare()
     metadata = context.attn_metadata[prefix]
-    step, plans = metadata.dsa_step, current_plans()
+    step, plans = metadata.step, current_plans()
     if use_pcp and not skip_k_cache_insert:
         k, slots = _keys_of_all_ranks(metadata, k, pcp_shard_decode_requests)
         adapter.store_at(step, plans, slots, k, layer.kv_cache)

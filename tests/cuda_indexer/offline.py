@@ -12,7 +12,6 @@ import sys
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
 from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.cuda import choice, target
@@ -37,8 +36,8 @@ class AbsentGpu:
 def pretend(capability):
     os.environ[choice.VARIABLE] = "triton"
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    target.describe = lambda device: target.for_capability(divmod(capability, 10), 132)
-    JITFunction.__getitem__ = lambda self, grid: functools.partial(self.run, grid=grid, warmup=True)
+    target.describe = lambda device, *_: target.for_capability(divmod(capability, 10), 132)
+    jit.Kernel.__getitem__ = lambda self, grid: functools.partial(self.jit.run, grid=grid, warmup=True)
 
 
 def built():

@@ -65,6 +65,6 @@ def emulate(monkeypatch):
     monkeypatch.setattr(
         choice, "TritonPipeline", lambda config, cpu, *given: triton(config, cpu, interpreter, *given[1:])
     )
-    monkeypatch.setattr(target, "describe", lambda device: target.for_capability((9, 0), MULTIPROCESSORS))
+    monkeypatch.setattr(target, "describe", lambda device, *_: target.for_capability((9, 0), MULTIPROCESSORS))
     monkeypatch.setattr(compiler, "absence", lambda: None)
     monkeypatch.setattr(HopperPipeline, "_launcher", property(lambda self: Launcher(self.builds)))

@@ -326,14 +326,14 @@ def test_the_decoding_kernel_takes_rows_of_any_step(device):
     ],
 )
 def test_dispatch_says_what_it_chose(capability, fields, variable, said, monkeypatch):
-    monkeypatch.setattr(target, "describe", lambda device: target.for_capability(capability, 132))
+    monkeypatch.setattr(target, "describe", lambda device, *_: target.for_capability(capability, 132))
     monkeypatch.setattr(compiler, "absence", lambda: None)
     monkeypatch.setenv(choice.VARIABLE, variable)
     assert said in Indexer(IndexerConfig(**fields), "cpu", "cuda").reason
 
 
 def test_kernels_that_were_asked_for_are_not_replaced(monkeypatch):
-    monkeypatch.setattr(target, "describe", lambda device: target.for_capability((9, 0), 132))
+    monkeypatch.setattr(target, "describe", lambda device, *_: target.for_capability((9, 0), 132))
     monkeypatch.setattr(compiler, "absence", lambda: "cuda-core is not installed")
     monkeypatch.setenv(choice.VARIABLE, "hopper")
     with pytest.raises(ValueError, match="asks for the Hopper kernels, but cuda-core is not installed"):

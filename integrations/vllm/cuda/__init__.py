@@ -1,4 +1,4 @@
-"""The plugin on NVIDIA GPUs: vLLM's own attention and caches, with this package's indexer."""
+"""The plugin on NVIDIA GPUs: this package's indexer, prologue and attention, on vLLM's own caches."""
 
 import functools
 from collections.abc import Iterator
@@ -9,7 +9,6 @@ from dsa_indexer.integrations.vllm.settings import has_indexer
 
 ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV4ForCausalLM")
 OLDEST_CAPABILITY = (8, 0)
-EXPONENT_SCALES_MAJOR = 10
 
 
 @functools.cache
@@ -18,8 +17,11 @@ def install() -> None:
     from vllm.platforms import current_platform
 
     from dsa_indexer.integrations.vllm import seams
+    from dsa_indexer.integrations.vllm.cuda import backend_choice, gpu
 
+    gpu.pretend_if_asked()
     seams.install()
+    backend_choice.install()
     platform = type(current_platform)
     stock_check = platform.check_and_update_config
 
@@ -28,7 +30,8 @@ def install() -> None:
         if not support.is_target(vllm_config):
             return
         if has_indexer(vllm_config.model_config):
-            support.refuse(list(obstacles(vllm_config, tuple(current_platform.get_device_capability()))))
+            support.refuse(list(obstacles(vllm_config, gpu.capability())))
+            backend_choice.settle_cache_dtype(vllm_config)
         else:
             seams.logger.info_once("dsa-indexer is idle: the model has no indexer")
 
@@ -43,5 +46,3 @@ def obstacles(vllm_config: Any, capability: tuple[int, ...]) -> Iterator[str]:
     gpu = f"sm_{capability[0]}{capability[1]}"
     if capability < OLDEST_CAPABILITY:
         yield f"the GPU must be sm_80 or later, got {gpu}"
-    if capability[0] == EXPONENT_SCALES_MAJOR:
-        yield f"on {gpu} vLLM stores the keys' scales as exponent bytes, which the indexer does not read"

@@ -1,0 +1,179 @@
+"""This package's attention kernels in vLLM: as a back end of their own, and within Hopper's for decodes."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention.sparse_mla_attention import (
+    SparseMLACommonImpl,
+    SparseMLACommonMetadata,
+    SparseMLACommonMetadataBuilder,
+)
+from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, MultipleOf
+from vllm.v1.attention.backends.mla.sparse_utils import (
+    align_blocks_to_rows,
+    flat_kv_row_view,
+    triton_convert_req_index_to_global_index,
+)
+from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
+
+from dsa_indexer.cuda import attention, target
+from dsa_indexer.integrations.vllm import seams
+from dsa_indexer.integrations.vllm.cuda import gpu
+from dsa_indexer.integrations.vllm.cuda.backend_choice import NAME
+from dsa_indexer.latent_format import AttentionShape
+
+BLOCK_SIZE = 64
+# Up to these, the kernels are faster than vLLM's on Hopper.
+FASTER_HEADS, FASTER_TOKENS = 16, 256
+
+
+class Kernels:
+    """A layer's. The scratch is the indexer's."""
+
+    def __init__(self, impl: Any) -> None:
+        indexer = seams.adapter_for(get_current_vllm_config(), BLOCK_SIZE, compress_ratio=1).indexer
+        shape = AttentionShape(impl.num_heads, impl.kv_lora_rank, impl.qk_rope_head_dim, impl.scale)
+        self.fits, self._latent, self._packed = (
+            attention.serves(shape),
+            shape.latent_dim,
+            impl.kv_cache_dtype == "fp8_ds_mla",
+        )
+        chip = target.describe(indexer.device, emulate_fp8=not gpu.has_fp8())
+        # ShardQ and context parallelism bring other ranks' heads.
+        self._for_heads = functools.cache(
+            lambda heads: attention.TritonAttention(
+                shape._replace(num_heads=heads), indexer.config.topk, chip, indexer.runtime.budget
+            )
+        )
+
+    def attend(
+        self, q: Any, cache: torch.Tensor, block_size: int, slots: torch.Tensor, with_lse: bool
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        parts = q if isinstance(q, tuple) else (q[..., : self._latent], q[..., self._latent :])
+        kernels = self._for_heads(parts[0].shape[1])
+        q, q_rotary = (
+            part if kernels.takes(part) else part.clone(memory_format=torch.contiguous_format) for part in parts
+        )
+        out = q.new_empty(q.shape)
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if with_lse else None
+        if len(q):
+            rows, _ = flat_kv_row_view(cache.view(torch.uint8) if self._packed else cache, block_size)
+            kernels.attend(q, q_rotary, rows, slots, out, lse)
+        return out, lse
+
+
+@dataclass
+class SparseMetadata(SparseMLACommonMetadata):
+    pass
+
+
+class SparseMetadataBuilder(SparseMLACommonMetadataBuilder):
+    metadata_cls = SparseMetadata
+    _cudagraph_support: ClassVar = AttentionCGSupport.UNIFORM_BATCH
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._init_reorder_batch_threshold(1, supports_spec_as_decode=True, supports_dcp_with_varlen=True)
+        self.supports_draft_decode_metadata_update = self.dcp_world_size == 1
+
+    def update_draft_decode_metadata(self, metadata: SparseMetadata) -> None:
+        if tokens := metadata.num_decode_tokens:
+            compute_token_to_req_indices(metadata.query_start_loc, metadata.req_id_per_token, tokens, tokens)
+
+
+class SparseImpl(SparseMLACommonImpl):
+    can_return_lse_for_decode = True
+    lse_base_on_e = True
+    supports_dense_mha_prefill = False  # one kernel for every token, whose bits then do not depend on the step
+    supports_pcp = False
+    group_conversion_decode_only: ClassVar = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.supports_shardq = not envs.VLLM_BATCH_INVARIANT  # it changes the heads' tiles from step to step
+        super().__init__(*args, **kwargs)
+        self.supports_quant_query_input = False
+        self._kernels = Kernels(self)
+        if not self._kernels.fits:
+            raise ValueError(
+                f"the {NAME} attention back end takes a kv_lora_rank up to {attention.MOST_LATENT} and a "
+                f"qk_rope_head_dim up to {attention.MOST_ROPE}, got {self.kv_lora_rank} and {self.qk_rope_head_dim}"
+            )
+
+    def _forward_mqa_kernel(
+        self, q: Any, kv_cache: torch.Tensor, topk_indices: torch.Tensor, *_: Any, block_size: int, **__: Any
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        return self._kernels.attend(q, kv_cache, block_size, topk_indices, self.need_to_return_lse_for_decode)
+
+
+class SparseBackend(AttentionBackend):
+    supported_dtypes: ClassVar = list(attention.DTYPES)
+    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16", "fp8_ds_mla"]
+
+    @staticmethod
+    def get_name() -> str:
+        return NAME
+
+    @staticmethod
+    def get_builder_cls() -> type[SparseMetadataBuilder]:
+        return SparseMetadataBuilder
+
+    @staticmethod
+    def get_impl_cls() -> type[SparseImpl]:
+        return SparseImpl
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        return [MultipleOf(BLOCK_SIZE)]
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        return align_blocks_to_rows(spec)
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_sparse(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+
+@functools.cache
+def take_over_decodes(backend: Any) -> None:
+    """Has one of vLLM's own back ends give these kernels the steps on which they are faster."""
+    stock = backend.get_impl_cls()
+
+    class Impl(stock):  # type: ignore[valid-type, misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            kernels = Kernels(self)
+            is_plain = self.dcp_world_size == 1 and get_current_vllm_config().attention_config.hisparse_config is None
+            is_read = self.kv_cache_dtype in SparseBackend.supported_kv_cache_dtypes
+            self._kernels = (
+                kernels if kernels.fits and is_plain and is_read and self.num_heads <= FASTER_HEADS else None
+            )
+
+        def forward_mqa(self, q: Any, cache: torch.Tensor, metadata: Any, layer: Any) -> tuple[torch.Tensor, Any]:
+            tokens = len(q[0] if isinstance(q, tuple) else q)
+            if self._kernels is None or tokens > min(metadata.num_decode_tokens, FASTER_TOKENS):
+                return super().forward_mqa(q, cache, metadata, layer)
+            indices, block_size = self.topk_indices_buffer[:tokens], metadata.block_size
+            slots = triton_convert_req_index_to_global_index(
+                metadata.req_id_per_token[:tokens],
+                metadata.block_table,
+                indices,
+                BLOCK_SIZE=block_size,
+                BLOCK_STRIDE_ROWS=flat_kv_row_view(cache, block_size)[1],
+                NUM_TOPK_TOKENS=indices.shape[1],
+            )
+            return self._kernels.attend(q, cache, block_size, slots, with_lse=False)
+
+    backend.get_impl_cls = staticmethod(lambda: Impl)

@@ -1,0 +1,46 @@
+"""Decides where this package's attention serves: where it is asked for, where vLLM has none, and where it is faster."""
+
+from typing import Any
+
+from vllm import envs
+from vllm.platforms import current_platform
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+from dsa_indexer.integrations.vllm import seams
+from dsa_indexer.integrations.vllm.cuda import gpu
+
+NAME = "DSA_INDEXER"
+BACKEND = "dsa_indexer.integrations.vllm.cuda.attention.SparseBackend"
+HOPPER, HOPPER_BACKENDS = (9, 0), ("FLASH_ATTN_MLA_SPARSE", "FLASHMLA_SPARSE")
+
+
+def install() -> None:
+    register_backend(NAME, BACKEND)
+    platform = type(current_platform)
+    stock_choice = platform.get_attn_backend_cls
+
+    def get_attn_backend_cls(selected: Any, attn_selector_config: Any, num_heads: int | None = None) -> str:
+        wanted = attn_selector_config
+        if selected is not None or not (wanted.use_mla and wanted.use_sparse):
+            return stock_choice(selected, wanted, num_heads)
+        if not platform.get_valid_backends(platform.get_device_capability(), wanted, num_heads)[0]:
+            seams.logger.info_once(f"vLLM has no sparse attention for this GPU and these settings: using {NAME}")
+            return stock_choice(AttentionBackendEnum[NAME], wanted, num_heads)
+        path = stock_choice(None, wanted, num_heads)
+        backend = resolve_obj_by_qualname(path)
+        if gpu.capability() == HOPPER and backend.get_name() in HOPPER_BACKENDS:
+            from dsa_indexer.integrations.vllm.cuda.attention import take_over_decodes
+
+            take_over_decodes(backend)
+        return path
+
+    platform.get_attn_backend_cls = staticmethod(get_attn_backend_cls)
+
+
+def settle_cache_dtype(vllm_config: Any) -> None:
+    """`fp8` means the 656-byte rows, as it does for FlashMLA. vLLM translates it for its own back ends alone."""
+    backend, cache = vllm_config.attention_config.backend, vllm_config.cache_config
+    is_ours = backend.name == NAME if backend else gpu.capability() < HOPPER or envs.VLLM_BATCH_INVARIANT
+    if is_ours and cache.cache_dtype in ("fp8", "fp8_e4m3"):
+        cache.cache_dtype = "fp8_ds_mla"
