@@ -129,7 +129,8 @@ def _expand_kernel(
         start = _read(given, given_stride, given_size, index, index <= requests)
         following = _read(given, given_stride, given_size, index + 1, index < requests)
         falls |= tl.max(((index < requests) & (following < start)).to(tl.int32))
-        tl.store(starts + index, tl.minimum(tl.maximum(start, 0), tokens), (index <= requests) & (program == 0))
+        if program == 0:
+            tl.store(starts + index, tl.minimum(tl.maximum(start, 0), tokens), index <= requests)
     tl.store(table_blocks, blocks, program == 0)
 
     reached, stride = tl.zeros_like(token), 1  # a binary search for how many requests start by each token
@@ -148,14 +149,16 @@ def _expand_kernel(
     seen = length - tl.minimum(tl.maximum(end, 0), tokens) + token + 1
     seen = tl.where(real, tl.minimum(tl.maximum(seen, 0), max_seq_len), 0).to(tl.int32)
     sound = (end - begin <= tl.minimum(length, max_query_len)) & (length <= max_seq_len)
-    sound &= (begin >= 0) & (end <= tokens) & (falls == 0)
+    sound &= (begin >= 0) & (end <= tl.where(falls == 0, tokens, -1))
 
     own, own_before = (
         _own_count(seen, ranks, rank, interleave),
         _own_count(tl.maximum(seen - 1, 0), ranks, rank, interleave),
     )
     stored = is_token & sound & (own > own_before) & (own % ratio == 0)
-    mapped = _read(mapping, mapping_stride, mapping_size, token, stored & (has_mapping != 0))
+    mapped = tl.zeros_like(length)
+    if has_mapping != 0:
+        mapped = _read(mapping, mapping_stride, mapping_size, token, stored)
     stored &= mapped >= 0
     if has_mapping != 0 and ratio == 1:
         slot = mapped.to(tl.int32)

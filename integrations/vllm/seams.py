@@ -50,6 +50,7 @@ def install() -> torch.library.Library:
         vars(sys.modules[DIRECT_CALLER])["sparse_attn_indexer"] = sparse_attn_indexer
     DeepseekV32IndexerBackend.get_builder_cls = staticmethod(lambda: StepBuilder)
     DeepseekV32IndexerBackend.supports_device_cpu_query_lens_mismatch = classmethod(lambda cls: True)
+    DeepseekV32IndexerBackend.supports_batch_invariance = classmethod(lambda cls: True)
     # The operator keeps vLLM's name, at which torch.compile splits piecewise graphs.
     library = torch.library.Library("vllm", "IMPL")
     with warnings.catch_warnings():

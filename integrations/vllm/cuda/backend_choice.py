@@ -3,20 +3,31 @@
 from typing import Any
 
 from vllm import envs
+from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-from dsa_indexer.integrations.vllm import seams
 from dsa_indexer.integrations.vllm.cuda import gpu
 
 NAME = "DSA_INDEXER"
 BACKEND = "dsa_indexer.integrations.vllm.cuda.attention.SparseBackend"
+CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8_ds_mla")
 HOPPER, HOPPER_BACKENDS = (9, 0), ("FLASH_ATTN_MLA_SPARSE", "FLASHMLA_SPARSE")
+
+logger = init_logger("vllm.dsa_indexer")
+
+
+def registered() -> AttentionBackendEnum:
+    if NAME not in AttentionBackendEnum.__members__:
+        register_backend(NAME, BACKEND)
+        # A spawned process unpickles the server's config before it loads any plugin.
+        AttentionBackendEnum[NAME].__reduce_ex__ = lambda protocol: (registered, ())
+    return AttentionBackendEnum[NAME]
 
 
 def install() -> None:
-    register_backend(NAME, BACKEND)
+    ours = registered()
     platform = type(current_platform)
     stock_choice = platform.get_attn_backend_cls
 
@@ -25,8 +36,8 @@ def install() -> None:
         if selected is not None or not (wanted.use_mla and wanted.use_sparse):
             return stock_choice(selected, wanted, num_heads)
         if not platform.get_valid_backends(platform.get_device_capability(), wanted, num_heads)[0]:
-            seams.logger.info_once(f"vLLM has no sparse attention for this GPU and these settings: using {NAME}")
-            return stock_choice(AttentionBackendEnum[NAME], wanted, num_heads)
+            logger.info_once(f"vLLM has no sparse attention for this GPU and these settings: using {NAME}")
+            return stock_choice(ours, wanted, num_heads)
         path = stock_choice(None, wanted, num_heads)
         backend = resolve_obj_by_qualname(path)
         if gpu.capability() == HOPPER and backend.get_name() in HOPPER_BACKENDS:

@@ -3,11 +3,12 @@
 import functools
 import os
 
+import torch
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 
 from dsa_indexer import checks
-from dsa_indexer.cuda.target import FIRST_FP8_CAPABILITY
+from dsa_indexer.cuda import target
 
 VARIABLE = "DSA_INDEXER_AS_GPU"
 OLDER_GPUS = {"sm_80": (8, 0), "sm_89": (8, 9)}
@@ -23,10 +24,16 @@ def pretend_if_asked() -> None:
         os.environ["DSA_INDEXER_CUDA_KERNELS"] = "triton"
 
 
-def capability() -> tuple[int, ...]:
-    return tuple(current_platform.get_device_capability())
+def capability() -> tuple[int, int]:
+    major, minor = current_platform.get_device_capability()
+    return major, minor
 
 
 @functools.cache
 def has_fp8() -> bool:
-    return current_platform.is_cuda() and capability() >= FIRST_FP8_CAPABILITY
+    return current_platform.is_cuda() and capability() >= target.FIRST_FP8_CAPABILITY
+
+
+def describe(device: torch.device) -> target.Target:
+    real = target.describe(device)
+    return target.for_capability(capability(), real.multiprocessors) if device.type == "cuda" else real

@@ -13,9 +13,8 @@ from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
 from dsa_indexer.cuda.triton import prologue
 from dsa_indexer.cuda.triton.prologue import IndexKeys, IndexQueries, Latents, Norm, Rotation
+from dsa_indexer.integrations.vllm.cuda.backend_choice import CACHE_DTYPES
 from dsa_indexer.integrations.vllm.cuda.gpu import has_fp8
-
-CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8_ds_mla")
 
 
 def install() -> None:
@@ -39,10 +38,6 @@ def _in_place_of(original: Callable[..., Any]) -> Callable[[Callable[..., Any]],
     return replace
 
 
-def _fits(index_dim: int, rope: int) -> bool:
-    return index_dim > rope and (index_dim - rope).bit_count() == 1
-
-
 @_in_place_of(stock.fused_q)
 def fused_q(
     *,
@@ -61,7 +56,7 @@ def fused_q(
     q_scale: torch.Tensor,
 ) -> tuple[torch.Tensor | None, ...] | None:
     """`ql_nope` and `q_scale` serve attention back ends that take FP8 queries."""
-    if quantize_mqa or (has_indexer and not _fits(index_q.shape[2], q_pe.shape[2])):
+    if quantize_mqa or (has_indexer and index_q.shape[2] != 2 * q_pe.shape[2]):
         return None
     index = None
     if has_indexer:
@@ -105,7 +100,7 @@ def fused_norm_rope(
 ) -> torch.Tensor | None:
     """It does not clear `topk_indices_buffer`, of which `select` writes every row. The last two serve other caches."""
     is_usual = mla_kv_cache_dtype in CACHE_DTYPES and not indexer_cache_shuffled and q_c_out is None
-    if not is_usual or len(q_c) != len(positions) or (has_indexer and not _fits(index_k.shape[1], k_pe.shape[1])):
+    if not is_usual or len(q_c) != len(positions) or (has_indexer and index_k.shape[1] != 2 * k_pe.shape[1]):
         return None
     if mla_kv_cache is not None and mla_kv_cache_dtype == "fp8_ds_mla":
         mla_kv_cache = mla_kv_cache.view(torch.uint8)
