@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dsa_indexer.scripts.bench.contenders import OURS
+from dsa_indexer.scripts.bench.contest import OURS
 
 
 def draw(results: Sequence[dict[str, Any]], against: str, title: str) -> Any:

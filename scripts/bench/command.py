@@ -1,29 +1,38 @@
-"""Times `select` beside torch.topk and whichever peers import, within one budget. Every result is checked first."""
+"""Times `select`, sparse attention or a vLLM engine beside the peers that import. Every result is checked first."""
 
 import argparse
 import functools
 import json
-import statistics
 import sys
 from collections.abc import Iterable
-from typing import Any
 
 from dsa_indexer import Indexer
 from dsa_indexer.config import INTEGER_LIMITS
-from dsa_indexer.scripts.bench import chart, contenders, host_costs, layer_report, machine, shapes
-from dsa_indexer.scripts.bench.contenders import OURS, Contender
+from dsa_indexer.scripts.bench import (
+    attention,
+    chart,
+    contenders,
+    contest,
+    host_costs,
+    layer_report,
+    machine,
+    serving,
+    shapes,
+)
+from dsa_indexer.scripts.bench.contenders import Contender
+from dsa_indexer.scripts.bench.contest import OURS, Result
 from dsa_indexer.scripts.bench.machine import Ceilings
 from dsa_indexer.scripts.bench.shapes import Shape
 from dsa_indexer.scripts.bench.workloads import Workload
-from dsa_indexer.scripts.support import options, pictures, timing
+from dsa_indexer.scripts.support import options, pictures
 from dsa_indexer.scripts.support.environment import describe_environment
 from dsa_indexer.scripts.support.layers import MODELS
-from dsa_indexer.scripts.support.verify import Mismatch
 
-SUITES = ("prefill", "decode", "budget", "ragged", "unequal", "v4", "patterns", "mixed")
+HEADLINE_SUITES = ("prefill", "decode", "shared")  # the others get one turn, which keeps a whole run short
+SUITES = (*HEADLINE_SUITES, "short", "correlated", "budget", "ragged", "unequal", "v4", "patterns", "mixed")
+LONE_SUITES = {**layer_report.SUITES, "attention": attention.run}
+HEADS = (64, 32)
 UNVARIED = "the plain shape"
-
-Result = dict[str, Any]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -31,14 +40,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--heads",
         type=options.integer(*INTEGER_LIMITS["num_heads"]),
         nargs="+",
-        default=[64, 32],
-        help="default: 64 32",
+        help="default: 64 32, and for attention 8 16 128",
     )
     parser.add_argument(
         "--suite",
-        choices=(*SUITES, *host_costs.SUITES, *layer_report.SUITES),
+        choices=(*SUITES, *host_costs.SUITES, *LONE_SUITES),
         nargs="+",
         help="default: those that time select, of which mixed needs --trace. planning and tracing time the host; "
+        "attention times SparseAttention; "
         "layer times a whole layer beside dense attention, and estimate gives Gaudi's estimated times for that",
     )
     for_layers = "for layer and estimate (default: %(default)s)"
@@ -55,19 +64,20 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.backend == "reference":
         raise ValueError("--backend must be auto, hpu or cuda: the reference is not built for speed")
-    if layer_report.SUITES.keys() & set(args.suite or ()):
+    if alone := next((name for name in args.suite or () if name in LONE_SUITES), None):
         if args.plot or len(args.suite) > 1:
-            raise ValueError("--suite layer and estimate go with neither --plot nor another suite")
-        return layer_report.SUITES[args.suite[0]](args)
+            raise ValueError(f"--suite {alone} goes with neither --plot nor another suite")
+        return LONE_SUITES[alone](args)
     if host_costs.SUITES.keys() & set(args.suite or ()):
         return _time_the_host(args)
     options.check_paths({"--plot": args.plot or None})
     if args.plot:
         pictures.check_plot(args.plot, args.force)
-    probe = options.make_indexer(args, shapes.decode(1, 1, 1).config(max(args.heads)))
+    head_counts = args.heads or HEADS
+    probe = options.make_indexer(args, shapes.decode(1, 1, 1).config(max(head_counts)))
     chosen = _chosen_shapes(args, on_cpu=probe.device.type == "cpu")
     entrants, notes = contenders.available(probe)
-    environment, method = describe_environment(probe), f"{timing.method(probe)}; {shapes.BUDGET_MB} MiB"
+    environment, method = describe_environment(probe), f"{serving.method(probe)}; {shapes.BUDGET_MB} MiB"
     show = functools.partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
     show(*(f"{key}: {value}" for key, value in environment.items()), f"method: {method}", sep="\n")
     report: Result = {"environment": environment, "method": method, "notes": notes}
@@ -80,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
 
     show("", _table_row("microseconds", "heads", "ceiling", entrants), sep="\n")
     results: dict[tuple[int, Shape], Result] = {}
-    for heads in args.heads:
+    for heads in head_counts:
         for shape in chosen:
             indexer = options.make_indexer(args, shape.config(heads))
             result = results[heads, shape] = _measure(indexer, shape, entrants, ceilings, notes)
@@ -90,17 +100,12 @@ def run(args: argparse.Namespace) -> int:
             share = f"{result['share_of_ceiling']:.0%}" if ceilings else "-"
             show(_table_row(shape.name, heads, share, (times.get(name, "-") for name in entrants)))
     report["results"] = list(results.values())
-    report["speedups"] = _speedups(report["results"])
-    show("", *(f"note: {note}" for note in notes), sep="\n")
-    for each in report["speedups"]:
-        show(
-            f"{each['suite']}: {each['geometric_mean']:.2f}x the speed of {each['against']} "
-            f"(geometric mean; worst shape {each['worst']:.2f}x)"
-        )
+    report["speedups"] = contest.speedups(report["results"])
+    show("", *contest.summary(notes, report["speedups"]), sep="\n")
     if args.json:
         print(json.dumps(report, indent=2))
     if args.plot:
-        against = list(entrants)[:3][-1]  # the fastest within the budget
+        against = list(entrants)[-1]
         pictures.save_plot(args.plot, chart.draw(report["results"], against, probe.runtime.platform.chip()), args.force)
     return 0
 
@@ -135,43 +140,21 @@ def _chosen_shapes(args: argparse.Namespace, on_cpu: bool) -> list[Shape]:
 def _measure(
     indexer: Indexer, shape: Shape, entrants: dict[str, Contender], ceilings: Ceilings | None, notes: list[str]
 ) -> Result:
-    work, times = Workload(indexer, shape), {}
-    for name in [OURS] if shape.varies else entrants:
-        out = work.new_out()
-        try:
-            if not (call := entrants[name](work, out)):
-                continue
-            call()
-            work.check(out, ordered=name == OURS)  # the others promise no order
-        except (Mismatch, RuntimeError, AssertionError) as error:
-            if name == OURS:
-                raise
-            notes.append(f"{name} is left out of {shape.name} with {indexer.config.num_heads} heads: {error}")
-            continue
-        times[name] = round(1e6 * timing.median_seconds(indexer, call), 1)
-    result = {"suite": shape.suite, "shape": shape.name, "heads": indexer.config.num_heads, "microseconds": times}
+    work, heads = Workload(indexer, shape), indexer.config.num_heads
+    outs = {name: work.new_out() for name in ([OURS] if shape.varies else entrants)}
+    times = contest.microseconds(
+        indexer,
+        {name: functools.partial(entrants[name], work, out) for name, out in outs.items()},
+        lambda name, out: work.check(out, ordered=name == OURS),  # the others promise no order
+        lambda name, error: notes.append(f"{name} is left out of {shape.name} with {heads} heads: {error}"),
+        serving.TURNS if shape.suite in HEADLINE_SUITES else 1,
+    )
+    work.check(outs[OURS], ordered=True)  # as the timed calls left it
+    result = {"suite": shape.suite, "shape": shape.name, "heads": heads, "microseconds": times}
     if ceilings:
         result["share_of_ceiling"] = round(1e6 * ceilings.least_seconds(*work.least_work()) / times[OURS], 3)
     return result
 
 
-def _speedups(results: list[Result]) -> list[Result]:
-    ratios: dict[tuple[str, str], list[float]] = {}
-    for result in results:
-        times = result["microseconds"]
-        for other in times:
-            if other != OURS:
-                ratios.setdefault((result["suite"], other), []).append(times[other] / times[OURS])
-    return [
-        {
-            "suite": suite,
-            "against": other,
-            "geometric_mean": round(statistics.geometric_mean(each), 3),
-            "worst": round(min(each), 3),
-        }
-        for (suite, other), each in ratios.items()
-    ]
-
-
 def _table_row(shape: str, heads: object, share: str, cells: Iterable[object]) -> str:
-    return f"{shape:<34}{heads!s:>6}{share:>8}" + "".join(f"{cell!s:>23}" for cell in cells)
+    return f"{shape:<36}{heads!s:>6}{share:>8}" + "".join(f"{cell!s:>23}" for cell in cells)

@@ -1,5 +1,6 @@
 """What a GPU can do at best, and what an eager layer costs its host."""
 
+import functools
 import statistics
 import time
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import torch
 
 from dsa_indexer import Indexer
 from dsa_indexer.checks import FP8
-from dsa_indexer.scripts.support import timing
+from dsa_indexer.scripts.bench import serving
 from dsa_indexer.scripts.support.scene import Scene
 
 MATRIX, READ_BYTES = 8192, 1 << 30
@@ -24,16 +25,15 @@ class Ceilings(NamedTuple):
 
 
 def measure_ceilings(indexer: Indexer) -> Ceilings | None:
-    """cuBLAS's FP8 product and a plain sum, on a GPU that has FP8."""
+    """cuBLAS's FP8 product and a plain sum, at the power limit of a GPU that has FP8."""
     device = indexer.device
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
         return None
     a, b = (torch.randn(MATRIX, MATRIX, device=device).to(FP8) for _ in range(2))
     one, values = torch.ones((), device=device), torch.randn(READ_BYTES // 4, device=device)
-    product = timing.median_seconds(
-        indexer, lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
-    )
-    return Ceilings(2 * MATRIX**3 / product, READ_BYTES / timing.median_seconds(indexer, values.sum))
+    multiply = functools.partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+    product, read = serving.layer_seconds(indexer, [[multiply], [values.sum]], turns=1)
+    return Ceilings(2 * MATRIX**3 / product, READ_BYTES / read)
 
 
 def host_seconds(indexer: Indexer) -> float:

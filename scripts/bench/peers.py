@@ -1,5 +1,6 @@
 """DeepGEMM's logits with SGLang's or PyTorch's top-k, driven as vLLM does: paged decodes, then gathered prefills."""
 
+import functools
 import importlib
 import itertools
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch
 
 from dsa_indexer import split_indexer_prefill_chunks
 from dsa_indexer.intmath import round_up
+from dsa_indexer.scripts.bench.contest import Call
 from dsa_indexer.scripts.bench.shapes import HEAD_DIM, PAGE_KEYS
 from dsa_indexer.scripts.bench.workloads import Workload
 from dsa_indexer.scripts.support import verify
@@ -27,18 +29,18 @@ def sglang() -> ModuleType:
 
 class _PrefillChunk(NamedTuple):
     rows: slice
-    keys: verify.Keys
+    keys: list[verify.Keys]  # of each layer
     starts: torch.Tensor
     ends: torch.Tensor
     several_requests: bool
 
-    def logits(self, work: Workload, masked: bool) -> torch.Tensor:
+    def logits(self, work: Workload, layer: int, masked: bool) -> torch.Tensor:
         q, weights = work.q[self.rows], work.weights[self.rows]
-        return deep_gemm().fp8_mqa_logits(q, tuple(self.keys), weights, self.starts, self.ends, masked)
+        return deep_gemm().fp8_mqa_logits(q, tuple(self.keys[layer]), weights, self.starts, self.ends, masked)
 
 
-def _prefill_chunks(work: Workload, budget: int) -> list[_PrefillChunk]:
-    query_lens, decodes = work.shape.query_lens, work.shape.decodes
+def _prefill_chunks(work: Workload) -> list[_PrefillChunk]:
+    query_lens, decodes, budget = work.shape.query_lens, work.shape.decodes, work.shape.budget_mb << 20
     first_rows = [0, *itertools.accumulate(query_lens)]
     chunks: list[_PrefillChunk] = []
     cuts = split_indexer_prefill_chunks(work.key_counts[decodes:], query_lens[decodes:], UNLIMITED, budget, decodes)
@@ -52,55 +54,56 @@ def _prefill_chunks(work: Workload, budget: int) -> list[_PrefillChunk]:
     return chunks
 
 
-def _decode_logits(work: Workload) -> tuple[slice, Callable[[], torch.Tensor] | None]:
+def _decode_logits(work: Workload) -> tuple[slice, Callable[[int], torch.Tensor] | None]:
     shape = work.shape.decodes, work.shape.query_lens[0]
     rows = slice(shape[0] * shape[1])
     if not work.shape.decodes:
         return rows, None
-    parts = [tensor.view(torch.uint8).flatten(1) for tensor in work.scene.cache.tensors]
-    pages = torch.cat(parts, 1).view(-1, PAGE_KEYS, 1, HEAD_DIM + 4)
+    pages = [cache.tensors[0].view(-1, PAGE_KEYS, 1, HEAD_DIM + 4) for cache in work.caches]
     q, weights, lengths = work.q[rows].unflatten(0, shape), work.weights[rows], work.visible[rows].view(shape)
     schedule = deep_gemm().get_paged_mqa_logits_metadata(lengths, PAGE_KEYS, deep_gemm().get_num_sms())
     table, longest = work.table[: shape[0]], round_up(max(*work.key_counts[: shape[0]], work.shape.topk), PAGE_KEYS)
-    return rows, lambda: deep_gemm().fp8_paged_mqa_logits(q, pages, weights, lengths, table, schedule, longest)
+    return rows, lambda layer: deep_gemm().fp8_paged_mqa_logits(
+        q, pages[layer], weights, lengths, table, schedule, longest
+    )
 
 
-def with_topk(work: Workload, out: torch.Tensor) -> Callable[[], None]:
-    chunks, (rows, decode_logits) = _prefill_chunks(work, work.shape.budget_mb << 20), _decode_logits(work)
+def with_topk(work: Workload, out: torch.Tensor) -> list[Call]:
+    chunks, (rows, decode_logits) = _prefill_chunks(work), _decode_logits(work)
     topk, lengths = work.shape.topk, work.visible[rows, None]
     position = torch.arange(max(work.key_counts) + topk + PAGE_KEYS, device=out.device)
     uneven = len({*lengths.flatten().tolist()}) > 1 or bool((lengths % PAGE_KEYS).any())
 
-    def call() -> None:
+    def call(layer: int) -> torch.Tensor:
         if decode_logits:
-            scores = decode_logits()
+            scores = decode_logits(layer)
             if uneven:
                 scores.masked_fill_(position[: scores.shape[1]] >= lengths, -torch.inf)
             out[rows] = scores.topk(topk).indices
         for chunk in chunks:
-            best = chunk.logits(work, masked=True).topk(min(topk, len(chunk.keys.scales))).indices
+            best = chunk.logits(work, layer, masked=True).topk(min(topk, len(chunk.keys[layer].scales))).indices
             out[chunk.rows, : best.shape[1]] = best - chunk.starts[:, None] if chunk.several_requests else best
+        return out
 
-    return call
+    return [functools.partial(call, layer) for layer in range(len(work.caches))]
 
 
-def with_sglang(work: Workload, out: torch.Tensor, budgeted: bool = True) -> Callable[[], None] | None:
-    if not budgeted and work.shape.suite != "prefill":
-        return None
-    chunks = _prefill_chunks(work, work.shape.budget_mb << 20 if budgeted else UNLIMITED)
-    (rows, decode_logits), zeros = _decode_logits(work), torch.zeros_like(work.visible)
-    routing = sglang().plan_topk_v2(work.visible[rows]) if decode_logits else None
+def with_sglang(work: Workload, out: torch.Tensor) -> list[Call]:
+    chunks, (rows, decode_logits), zeros = _prefill_chunks(work), _decode_logits(work), torch.zeros_like(work.visible)
+    lengths = work.visible[rows]
+    routing = sglang().plan_topk_v2(lengths) if decode_logits else None
 
-    def call() -> None:
+    def call(layer: int) -> torch.Tensor:
         if decode_logits:
-            sglang().topk_transform_paged_v2(decode_logits(), work.visible[rows], None, out[rows], PAGE_KEYS, routing)
+            sglang().topk_transform_paged_v2(decode_logits(layer), lengths, None, out[rows], PAGE_KEYS, routing)
         for chunk in chunks:
             sglang().topk_transform_ragged_v2(
-                chunk.logits(work, masked=False),
+                chunk.logits(work, layer, masked=False),
                 work.visible[chunk.rows],
                 out_offsets=zeros[chunk.rows],
                 out_indices=out[chunk.rows],
                 row_starts=chunk.starts if chunk.several_requests else None,
             )
+        return out
 
-    return call
+    return [functools.partial(call, layer) for layer in range(len(work.caches))]

@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 from dsa_indexer import IndexerConfig
 from dsa_indexer.scripts.replay.scheduler import Scheduler
+from dsa_indexer.scripts.support.scene import SharedBlocks
 from dsa_indexer.scripts.support.traces import Request
 
 K = 1024
 HEAD_DIM, PAGE_KEYS, BUDGET_MB, STEP_TOKENS = 128, 64, 512, 8 * K
 PATTERNS = ("clustered", "tied", "rising", "recent", "in runs")
+CORRELATED = "correlated"  # the pattern of real scores
+OWN_TAIL = 2 * K  # of a request on a shared prefix
 TRACE_STEPS, TIMED_TRACE_STEPS, TRACE_SEQS, TRACE_CONTEXT = 400, 4, 32, 128 * K
 
 
@@ -28,6 +31,7 @@ class Shape(NamedTuple):
     pattern: str = "random"
     budget_mb: int = BUDGET_MB
     varies: "Shape | None" = None  # the shape that it is held against, in place of the peers
+    shared: tuple[SharedBlocks, ...] = ()
 
     def config(self, heads: int) -> IndexerConfig:
         return IndexerConfig(
@@ -45,17 +49,41 @@ class Shape(NamedTuple):
         )
 
 
-def _size(count: int) -> str:
+def size_name(count: int) -> str:
     return next((f"{count // unit}{name}" for unit, name in ((K * K, "M"), (K, "K")) if count % unit == 0), str(count))
 
 
 def prefill(rows: int, context: int) -> Shape:
-    return Shape("prefill", f"prefill {rows} x {_size(context)}", (rows,), (context,))
+    return Shape("prefill", f"prefill {rows} x {size_name(context)}", (rows,), (context,))
 
 
 def decode(requests: int, tokens: int, context: int) -> Shape:
-    name = f"decode {requests} x {tokens} x {_size(context)}"
+    name = f"decode {requests} x {tokens} x {size_name(context)}"
     return Shape("decode", name, (tokens,) * requests, (context,) * requests, requests)
+
+
+def on_prefixes(shape: Shape, group: int) -> Shape:
+    """Each `group` of requests has one prefix. Groups take turns in the batch, so that no sharers are neighbours."""
+    requests, blocks = len(shape.seq_lens), (shape.seq_lens[0] - OWN_TAIL) // PAGE_KEYS
+    shared = tuple(
+        SharedBlocks(range(first, requests, requests // group), blocks) for first in range(requests // group)
+    )
+    return shape._replace(suite="shared", name=f"{shape.name}, by {group}", shared=shared)
+
+
+def _nested(tails: Sequence[int], system_prompt: int, histories: Sequence[int]) -> Shape:
+    """Rollouts, which take the histories in turn. These in turn follow one of two system prompts."""
+    requests = range(len(tails))
+    shared = [SharedBlocks(requests[first::2], system_prompt // PAGE_KEYS) for first in range(2)]
+    for first, length in enumerate(histories):
+        shared.append(SharedBlocks(requests[first :: len(histories)], (system_prompt + length) // PAGE_KEYS))
+    seq_lens = [system_prompt + history + tail for history, tail in zip(itertools.cycle(histories), tails)]
+    shape = _unequal(f"{len(tails)} decodes on nested prefixes", seq_lens)
+    return shape._replace(suite="shared", shared=tuple(shared))
+
+
+def _correlated(shape: Shape) -> Shape:
+    return shape._replace(suite=CORRELATED, name=f"{shape.name}, {CORRELATED}", pattern=CORRELATED)
 
 
 def _ragged(name: str, requests: Sequence[tuple[int, int]]) -> Shape:
@@ -90,14 +118,24 @@ def for_accelerator() -> list[Shape]:
     prefills = [(4 * K, 4 * K), (8 * K, 8 * K), (4 * K, 32 * K), (4 * K, 128 * K), (2 * K, K * K), (256, 128 * K)]
     decodes = [(1, 1, 128 * K), (8, 1, 32 * K), (64, 1, 8 * K), (64, 1, 32 * K), (64, 2, 32 * K), (32, 1, 128 * K)]
     short = [(spread(8, 200), spread(K, 16 * K)) for _ in range(96)]
+    unequal = [spread(256, 128 * K) for _ in range(64)]
+    tails = [spread(200, 8 * K) for _ in range(45)]
     patterned = prefill(8 * K, 8 * K), prefill(4 * K, 32 * K), decode(1, 1, 128 * K), decode(64, 1, 8 * K)
     return [
         *itertools.starmap(prefill, prefills),
         *itertools.starmap(decode, decodes),
+        on_prefixes(decode(32, 1, 128 * K), 8),
+        on_prefixes(decode(64, 1, 32 * K), 16),
+        on_prefixes(decode(32, 2, 64 * K), 4),
+        _nested(tails, 12_000, (20_000, 50_000, 9_000, 90_000, 33_000, 64_000)),
+        prefill(3000, 5 * K)._replace(suite="short"),
+        *map(
+            _correlated, (prefill(4 * K, 32 * K), prefill(4 * K, 128 * K), decode(1, 1, 128 * K), decode(64, 1, 32 * K))
+        ),
         _in_budget(prefill(2 * K, K * K), 64),
         _ragged("96 short prefills", short),
         _ragged("40 short and 2 long prefills", [*short[:20], (3001, 0), *short[20:40], (2222, 100_000)]),
-        _unequal("64 decodes of 256 to 128K", [spread(256, 128 * K) for _ in range(64)]),
+        _unequal("64 decodes of 256 to 128K", unequal),
         _unequal("127 decodes of 3K, 1 of 512K", [*[3 * K] * 127, 512 * K]),
         *map(_v4, (prefill(8 * K, 32 * K), prefill(4 * K, 512 * K), decode(32, 1, 128 * K), decode(4, 2, K * K))),
         *(shape for plain in patterned for shape in _patterned(plain)),
@@ -107,6 +145,9 @@ def for_accelerator() -> list[Shape]:
 def for_cpu() -> list[Shape]:
     return [
         *(prefill(64, 4 * K), prefill(16, 32 * K), decode(1, 1, 32 * K), decode(4, 2, 8 * K)),
+        on_prefixes(decode(4, 1, 8 * K), 2),
+        prefill(30, 5 * K)._replace(suite="short"),
+        _correlated(prefill(16, 32 * K)),
         _in_budget(prefill(16, 32 * K), 16),
         _ragged("3 short prefills", [(5, 3000), (20, 100), (9, 7000)]),
         _unequal("3 decodes of 300 to 20K", [300, 20 * K, 3000]),

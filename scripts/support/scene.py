@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -15,16 +16,36 @@ JUNK_BLOCKS = (-1, 2**31 - 1, -(2**31))
 LONG_ROW = 1024
 
 
-class Scene:
-    """Requests of the given lengths, in shuffled blocks. Table entries past a request's last block hold junk."""
+class SharedBlocks(NamedTuple):
+    """In columns `first` to `stop` of the block table, all these requests hold the first one's blocks."""
 
-    def __init__(self, indexer: Indexer, seq_lens: Sequence[int], seed: int = 0, cache: Cache | None = None) -> None:
+    requests: Sequence[int]
+    stop: int
+    first: int = 0
+
+
+class Scene:
+    """Requests of the given lengths, in shuffled blocks. Table entries past a request's last block hold junk.
+
+    Args:
+        shared: applied in order, and in each only as far as a request has blocks.
+    """
+
+    def __init__(
+        self,
+        indexer: Indexer,
+        seq_lens: Sequence[int],
+        seed: int = 0,
+        cache: Cache | None = None,
+        shared: Sequence[SharedBlocks] = (),
+    ) -> None:
         self.indexer, self.config, self.seq_lens = indexer, indexer.config, list(seq_lens)
-        self._random = torch.Generator().manual_seed(seed)
+        self._random, self._shares_blocks = torch.Generator().manual_seed(seed), bool(shared)
         counts = [ceil_div(length, self.config.block_size) for length in seq_lens]
-        self.cache = cache or indexer.new_cache(sum(counts) + 1)
+        distinct, numbers = _numbered_blocks(counts, shared).unique(return_inverse=True)
+        self.cache = cache or indexer.new_cache(len(distinct) + 1)
         self.table = torch.tensor(JUNK_BLOCKS, dtype=torch.int32).repeat(len(counts), max(counts) // 3 + 1)
-        blocks = torch.randperm(self.cache.num_blocks, generator=self._random)[: sum(counts)]
+        blocks = torch.randperm(self.cache.num_blocks, generator=self._random)[numbers]
         for request, own in enumerate(blocks.split(counts)):
             self.table[request, : len(own)] = own
         self.keys: list[Keys] = []
@@ -48,7 +69,16 @@ class Scene:
                 plan = self.indexer.plan([len(chunk)], [first + len(chunk)], self.table[request : request + 1])
                 self.indexer.store(plan, chunk, self.cache)
             self.keys.append(self._expected_keys(request, k.cpu()[ratio - 1 :: ratio]))
+        return self.read_keys() if self._shares_blocks else self  # a shared block holds its last writer's keys
+
+    def read_keys(self) -> "Scene":
+        """Takes whatever the cache holds in each request's blocks as its keys."""
+        self.keys = [self.stored_keys(request) for request in range(len(self.seq_lens))]
         return self
+
+    def stored_keys(self, request: int, device: torch.device = verify.HOST) -> Keys:
+        count = self.seq_lens[request] // self.config.compress_ratio
+        return verify.stored_keys(self.cache, self.table[request], count, device, self.config.key_format)
 
     def _expected_keys(self, request: int, k: torch.Tensor) -> Keys:
         expected = verify.quantized_keys(self.indexer, k)
@@ -150,6 +180,17 @@ class Scene:
                 f"{len(wrong)} of {len(scores)} scores are off; key {key} scores {scores[key]:.7g}, "
                 f"not {expected[key]:.7g} within {allowed[key]:.3g}"
             )
+
+
+def _numbered_blocks(counts: list[int], shared: Sequence[SharedBlocks]) -> torch.Tensor:
+    """A number for each block of each request, back to back. Shared blocks have equal numbers."""
+    numbers = torch.arange(sum(counts))
+    by_request = numbers.split(counts)
+    for (leader, *followers), stop, first in shared:
+        for request in followers:
+            columns = slice(first, min(stop, counts[leader], counts[request]))
+            by_request[request][columns] = by_request[leader][columns]
+    return numbers
 
 
 def require_row(row: torch.Tensor, expected: Sequence[int], what: str) -> None:

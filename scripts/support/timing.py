@@ -1,4 +1,4 @@
-"""Times a call on whatever device an indexer runs."""
+"""Times a single call on whatever device an indexer runs."""
 
 import statistics
 import time

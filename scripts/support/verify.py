@@ -6,6 +6,7 @@ import torch
 
 from dsa_indexer import Cache, Indexer, IndexerConfig, reference
 from dsa_indexer.checks import FP8
+from dsa_indexer.key_format import KeyFormat
 
 HOST = torch.device("cpu")
 ELEMENT_TOLERANCE = 2**-7
@@ -46,14 +47,16 @@ def quantized_keys(indexer: Indexer, k: torch.Tensor) -> Keys:
     return Keys(*reference.quantize(indexer.config, k.cpu(), indexer.fp8_max))
 
 
-def stored_keys(cache: Cache, blocks: torch.Tensor, count: int, device: torch.device = HOST) -> Keys:
-    """What the cache does hold for a request with these blocks."""
+def stored_keys(
+    cache: Cache, blocks: torch.Tensor, count: int, device: torch.device = HOST, key_format: KeyFormat | None = None
+) -> Keys:
+    """What the cache does hold for a request with these blocks. Exponent-byte scales need their `key_format`."""
     blocks = blocks[: -(-count // cache.keys.shape[1])].to(cache.keys.device)
     values = cache.keys.index_select(0, blocks).to(device).flatten(0, 1)
     scales = (
         torch.ones(len(values)) if cache.scales is None else cache.scales.index_select(0, blocks).to(device).flatten()
     )
-    return Keys(values, scales).first(count)
+    return Keys(values, key_format.unpack_scales(scales) if key_format else scales).first(count)
 
 
 def true_scores(

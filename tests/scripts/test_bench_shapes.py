@@ -1,6 +1,9 @@
 """The benchmark's steps, and its use of the peers, against stand-ins written from their documentation."""
 
+import contextlib
+import itertools
 import json
+import statistics
 from types import SimpleNamespace
 
 import pytest
@@ -8,11 +11,12 @@ import torch
 
 from dsa_indexer import Indexer, Plan
 from dsa_indexer.hpu.attention import masks
-from dsa_indexer.scripts.bench import host_costs, layer, peers, shapes
+from dsa_indexer.scripts.bench import host_costs, layer, peers, serving, shapes
 from dsa_indexer.scripts.bench.shapes import Shape
 from dsa_indexer.scripts.bench.workloads import Workload
 from dsa_indexer.scripts.cli import main
 from dsa_indexer.scripts.support import timing
+from dsa_indexer.scripts.support.scene import Scene
 from dsa_indexer.scripts.support.traces import read_trace
 
 JUNK = 1e30
@@ -60,9 +64,9 @@ def test_peers_are_driven_to_right_results(contender, ratio, monkeypatch):
     shape = Shape("mixed", "", (2, 2, 5, 40, 70, 3), (900, 20, 300, 40, 5000, 700), 2, 32, ratio, budget_mb=1)
     monkeypatch.setattr("dsa_indexer.scripts.bench.workloads.CHECKED_ROWS", sum(shape.query_lens))
     work = Workload(Indexer(shape.config(2), "cpu", "reference"), shape)
-    out = work.new_out()
-    contender(work, out)()
-    work.check(out, ordered=False)
+    work.caches = [work.scene.cache] * 2
+    for call in contender(work, work.new_out()):
+        work.check(call(), ordered=False)
 
 
 def test_every_shape_is_a_step_that_its_config_allows():
@@ -85,6 +89,64 @@ def test_patterns_shape_the_scores(pattern):
         "recent": (scores.topk(1024).indices > 12288).float().mean() > 0.8,
         "in runs": scores.diff().std() < scores.std() / 2,
     }[pattern]
+
+
+def test_correlated_inputs_have_the_statistics_of_real_scores():
+    """The published figures are in `correlated.py`."""
+    shape = shapes.prefill(16, 100_000)._replace(pattern=shapes.CORRELATED)
+    work = Workload(Indexer(shape.config(32), "cpu", "reference"), shape)
+    keys, scales = work.scene.stored_keys(0)
+    keys, q = keys.float(), work.q.float()
+    assert 0.45 < (q[0] @ keys.T < 0).float().mean() < 0.55
+    scores = (
+        torch.stack([weights @ (own @ keys.T).relu() for own, weights in zip(q, work.weights, strict=True)]) * scales
+    )
+    best, picks = scores.topk(shape.topk)
+    pages = picks // shapes.PAGE_KEYS
+
+    def mean_overlap(rows):
+        return torch.stack([torch.isin(new, old) for old, new in itertools.pairwise(rows)]).float().mean()
+
+    assert 0.84 < mean_overlap(picks) < 0.92
+    assert 5.5 < picks.numel() / len(picks.unique()) < 7.5
+    assert 100 < statistics.mean(len(row.unique()) for row in pages) < 160
+    assert mean_overlap(pages) > 0.96
+    for dtype, reported in ((torch.float16, 10), (torch.bfloat16, 80)):
+        alike = (scores.to(dtype) == best[:, -1:].to(dtype)).sum(1).median()
+        assert reported / 2 < alike < reported * 2
+
+
+@pytest.mark.parametrize("shape", [s for s in shapes.for_accelerator() if s.shared], ids=lambda shape: shape.name)
+def test_sharers_are_not_neighbours_and_have_tails_of_their_own(shape):
+    indexer = Indexer(shape.config(1), "cpu", "reference")
+    scene = Scene(indexer, shape.seq_lens, cache=SimpleNamespace(num_blocks=1 << 16), shared=shape.shared)
+    rows = [row[: -(-length // shapes.PAGE_KEYS)] for row, length in zip(scene.table, shape.seq_lens, strict=True)]
+    users = torch.cat(rows).bincount()
+    assert all(users[row[0]] > 1 and users[row[-1]] == 1 and (users[row].diff() <= 0).all() for row in rows)
+    assert not any(torch.isin(row, after).any() for row, after in itertools.pairwise(rows))
+    assert len(users[rows[0]].unique()) == (3 if "nested" in shape.name else 2)
+
+
+def test_a_shared_page_counts_once_towards_the_ceiling():
+    plain = shapes.decode(4, 1, 4096)
+    works = [Workload(Indexer(s.config(1), "cpu", "reference"), s) for s in (plain, shapes.on_prefixes(plain, 2))]
+    assert [work.least_work() for work in works] == [(256 * 4 * 4096, 132 * keys) for keys in (4 * 4096, 3 * 4096)]
+
+
+def test_contenders_take_turns_and_warm_up_before_each(monkeypatch):
+    replays, seconds = [], {"quick": 1e-3, "slow": 0.5}
+
+    def replay_seconds(graph, count):
+        replays.append((graph, count))
+        return seconds[graph]
+
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(serving, "_replay_seconds", replay_seconds)
+    monkeypatch.setattr(torch, "zeros", lambda *_, **__: None)
+    gpu = SimpleNamespace(device=torch.device("cuda"))
+    monkeypatch.setattr(serving, "_capture", lambda device, layers, between: layers[0])
+    assert serving.layer_seconds(gpu, [["quick"] * 4, ["slow"]], turns=2) == [1e-3 / 4, 0.5]
+    assert replays[-8:] == [("quick", 150), ("quick", 150), ("slow", 1), ("slow", 1)] * 2
 
 
 def test_mixed_steps_come_from_a_trace(tmp_path):
