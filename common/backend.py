@@ -10,6 +10,7 @@ import torch
 from dsa_indexer.budget import Budget
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig
+from dsa_indexer.families.candidate_blocks import hide_unlisted
 from dsa_indexer.key_format import E4M3_MAX
 from dsa_indexer.planning.lengths import DeviceLengths, DeviceRows
 from dsa_indexer.planning.plan import Plan, Schedule, Step
@@ -63,6 +64,50 @@ def with_schedule(schedule: Schedule) -> Callable[[Plan], Plan]:
     return lambda plan: replace(plan, schedule=schedule)
 
 
+Change = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Call(NamedTuple):
+    """The tensors of a call of `select` or `scores`. Each has a row for each token, and any strides."""
+
+    q: torch.Tensor
+    weights: torch.Tensor
+    out: torch.Tensor  # the int32 indices, or all the FP32 scores
+    scores_out: torch.Tensor | None = None
+    candidates: torch.Tensor | None = None
+    candidates_out: torch.Tensor | None = None
+
+    @property
+    def selects(self) -> bool:
+        return self.out.dtype == torch.int32
+
+    @property
+    def outputs(self) -> list[torch.Tensor]:
+        return [each for each in (self.out, self.scores_out, self.candidates_out) if each is not None]
+
+    def map(self, queries: Change, candidates: Change, outputs: Change) -> "Call":
+        """The same kind of call on other tensors. `queries` changes both `q` and `weights`."""
+        return Call(
+            queries(self.q),
+            queries(self.weights),
+            outputs(self.out),
+            None if self.scores_out is None else outputs(self.scores_out),
+            None if self.candidates is None else candidates(self.candidates),
+            None if self.candidates_out is None else outputs(self.candidates_out),
+        )
+
+    def part(self, rows: slice) -> "Call":
+        def cut(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor[rows]
+
+        return self.map(cut, cut, cut)
+
+    def blank(self) -> None:
+        """Answers every row as padding."""
+        for output in self.outputs:
+            output.fill_(-1 if output.dtype == torch.int32 else -torch.inf)
+
+
 class Backend(ABC):
     traits: Traits
     key_shard = KeyShard()  # the part of each request that the cache holds
@@ -103,7 +148,10 @@ class Backend(ABC):
         out: torch.Tensor,
         scores_out: torch.Tensor | None,
     ) -> None:
-        """Writes all of `out`, and all of `scores_out` (FP32, of its shape): each key's score, or -inf beside a -1."""
+        """Writes all of `out`, and all of `scores_out` (FP32, of its shape): each key's score, or -inf beside a -1.
+
+        The config's `first_keys` and `recent_keys` outrank every score, and `scores_out` has their true ones.
+        """
 
     @abstractmethod
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
@@ -112,6 +160,34 @@ class Backend(ABC):
     @abstractmethod
     def to_slots(self, plan: Plan, indices: torch.Tensor, block_stride: int, out: torch.Tensor) -> None:
         """Writes all of `out`, which may be `indices` itself."""
+
+    def select_as_source(self, plan: Plan, call: Call, cache: Cache) -> None:
+        """As `select`, and writes all of `call.candidates_out`: each row's best blocks, ascending, then -1."""
+        raise NotImplementedError
+
+    def select_among(self, plan: Plan, call: Call, cache: Cache) -> None:
+        """As `select`, over the visible keys of the blocks in `call.candidates`, whose values are unchecked.
+
+        A row that sees at most topk keys lists them all, whatever its candidates are.
+        """
+        raise NotImplementedError
+
+    def scores_among(self, plan: Plan, call: Call, cache: Cache) -> None:
+        """As `scores`, for `select_among`. A back end overrides this where the two selections round differently."""
+        assert call.candidates is not None
+        self.scores(plan, call.q, call.weights, cache, call.out)
+        hide_unlisted(self.config, plan.visible, call.candidates, call.out)
+
+    def run(self, plan: Plan, call: Call, cache: Cache) -> None:
+        """The way to the three methods above, which a wrapper does not have."""
+        if call.candidates_out is not None:
+            self.select_as_source(plan, call, cache)
+        elif call.candidates is not None:
+            (self.select_among if call.selects else self.scores_among)(plan, call, cache)
+        elif call.selects:
+            self.select(plan, call.q, call.weights, cache, call.out, call.scores_out)
+        else:
+            self.scores(plan, call.q, call.weights, cache, call.out)
 
 
 class Wrapper(Backend):
@@ -139,6 +215,24 @@ class Wrapper(Backend):
 
     def store(self, plan: Plan, k: torch.Tensor, cache: Cache) -> None:
         self.inner.store(plan, k, cache)
+
+    def select(
+        self,
+        plan: Plan,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: Cache,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
+    ) -> None:
+        self.run(plan, Call(q, weights, out, scores_out), cache)
+
+    def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
+        self.run(plan, Call(q, weights, out), cache)
+
+    @abstractmethod
+    def run(self, plan: Plan, call: Call, cache: Cache) -> None:
+        """Serves every kind of call."""
 
     def to_slots(self, plan: Plan, indices: torch.Tensor, block_stride: int, out: torch.Tensor) -> None:
         self.inner.to_slots(plan, indices, block_stride, out)

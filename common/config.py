@@ -6,22 +6,31 @@ from typing import Any
 
 from dsa_indexer import checks
 from dsa_indexer.budget import checked_megabytes
+from dsa_indexer.families.config_keys import MAX_LAYERS
 from dsa_indexer.families.model_config import Model, model_fields
 from dsa_indexer.intmath import ceil_div
 from dsa_indexer.key_format import KeyFormat, check_names, key_format
 
 MAX_STEP_TOKENS = 1 << 24
+MAX_TOPK = 4096
 
 INTEGER_LIMITS = {
     "num_heads": (1, 128),
     "head_dim": (1, 256),
-    "topk": (1, 4096),
+    "topk": (1, MAX_TOPK),
     "block_size": (1, 1 << 16),
     "max_model_len": (1, 1 << 24),
     "max_num_batched_tokens": (1, MAX_STEP_TOKENS),
     "max_num_seqs": (1, 1 << 16),
     "compress_ratio": (1, 1 << 10),
     "num_speculative_tokens": (0, 1 << 10),
+    "first_keys": (0, MAX_TOPK),
+    "recent_keys": (0, MAX_TOPK),
+}
+CANDIDATE_LIMITS = {
+    "candidate_block_size": (1, 64),
+    "candidate_topk_blocks": (1, MAX_TOPK),
+    "candidate_source_layer": (0, MAX_LAYERS),
 }
 
 
@@ -46,6 +55,11 @@ class IndexerConfig:
     selects: str = "keys"
     select_tail: bool = True
     head_groups: int | None = None
+    first_keys: int = 0
+    recent_keys: int = 0
+    candidate_block_size: int | None = None
+    candidate_topk_blocks: int | None = None
+    candidate_source_layer: int | None = None
 
     def __post_init__(self) -> None:
         for name, (low, high) in INTEGER_LIMITS.items():
@@ -74,7 +88,40 @@ class IndexerConfig:
                 raise ValueError(
                     f"max_num_batched_tokens must hold {what} ({tokens}), got {self.max_num_batched_tokens}"
                 )
+        if self.first_keys + self.recent_keys > self.topk:
+            raise ValueError(
+                f"first_keys + recent_keys must be at most topk ({self.topk}), "
+                f"got {self.first_keys} + {self.recent_keys}"
+            )
+        self._check_candidates()
         object.__setattr__(self, "max_scratch_mb", checked_megabytes(self.max_scratch_mb))
+
+    def _check_candidates(self) -> None:
+        for name, (low, high) in CANDIDATE_LIMITS.items():
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, checks.integer(name, getattr(self, name), low, high))
+        size, blocks = self.candidate_block_size, self.candidate_topk_blocks
+        if size is None and blocks is None:
+            return
+        if size is None or blocks is None:
+            raise ValueError(
+                f"candidate_block_size and candidate_topk_blocks must be given together, got {size} and {blocks}"
+            )
+        if size & (size - 1) or self.page_keys % size:
+            raise ValueError(
+                "candidate_block_size must be a power of two that divides block_size / compress_ratio "
+                f"({self.page_keys}), got {size}"
+            )
+        if size * blocks < self.topk:
+            raise ValueError(
+                f"candidate_block_size * candidate_topk_blocks must be at least topk ({self.topk}), "
+                f"got {size} * {blocks}"
+            )
+        if self.first_keys or self.recent_keys:
+            raise ValueError(
+                f"first_keys and recent_keys must be 0 with candidate blocks, got {self.first_keys} and "
+                f"{self.recent_keys}"
+            )
 
     @classmethod
     def from_model(cls, model: Model, **overrides: Any) -> "IndexerConfig":
@@ -86,7 +133,8 @@ class IndexerConfig:
                 f"the model mixes compression ratios {ratios}: pass compress_ratio as one of them, "
                 f"got {overrides.get('compress_ratio')!r}"
             )
-        return cls(**{**variants[0], **overrides})
+        fields = variants[ratios.index(overrides["compress_ratio"]) if len(ratios) > 1 else 0]
+        return cls(**{**fields, **overrides})
 
     @property
     def page_keys(self) -> int:

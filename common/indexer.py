@@ -9,7 +9,7 @@ import torch
 
 from dsa_indexer import cache as caches
 from dsa_indexer import checks, dispatch
-from dsa_indexer.backend import Backend
+from dsa_indexer.backend import Backend, Call
 from dsa_indexer.budget import Budget
 from dsa_indexer.cache import Cache
 from dsa_indexer.checks import HostIntegers
@@ -231,6 +231,8 @@ class Indexer:
         cache: Cache,
         out: torch.Tensor | None = None,
         scores_out: torch.Tensor | None = None,
+        candidates: torch.Tensor | None = None,
+        candidates_out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Selects each token's best keys.
 
@@ -240,6 +242,10 @@ class Indexer:
             out: int32, at least as large as the result, which is then a view of its corner.
             scores_out: FP32, at least as large as the result. Its corner receives each selected key's score, as
                 `scores` has it, and -inf beside a -1. Rows within `topk` are then scored too.
+            candidates: for a layer after the source of candidate blocks, the source's `candidates_out`. Only the keys
+                of these blocks are ranked.
+            candidates_out: for the source, int32 and at least [tokens, candidate_topk_blocks], with the result's group
+                axis. Its corner receives each row's best blocks, ascending, then -1.
 
         Returns:
             int32 [tokens, topk], or [tokens, head_groups, topk]: positions within the request, ascending, then -1.
@@ -250,28 +256,42 @@ class Indexer:
         out = self._arguments.result(out, shape)
         if scores_out is not None:
             scores_out = self._arguments.result(scores_out, shape, "scores_out", torch.float32)
-        if rows == tokens > 0 and not self._needs_inference_mode:
+        if rows == tokens > 0 and not self._needs_inference_mode and candidates is None and candidates_out is None:
             self._backend.select(plan, q, weights, cache, out, scores_out)
+            return out
+        if candidates is not None:
+            if candidates_out is not None:
+                raise ValueError("candidates_out is for the source layer and candidates for later ones, got both")
+            candidates = self._arguments.candidates(plan, candidates, tokens, rows)
+        elif candidates_out is not None:
+            candidates_out = self._arguments.candidates_out(candidates_out, tokens)
+        call = Call(q, weights, out, scores_out, candidates, candidates_out)
+        if rows == tokens > 0 and not self._needs_inference_mode:
+            self._backend.run(plan, call, cache)
             return out
         with inference(), without_autocast(self.device):
             if rows:
-                q, weights = first_rows(rows, q), first_rows(rows, weights)
-                scores = None if scores_out is None else first_rows(rows, scores_out)
-                self._backend.select(plan, q, weights, cache, first_rows(rows, out), scores)
+                self._backend.run(plan, call if rows == tokens else call.part(slice(rows)), cache)
             if rows < tokens:
-                out[rows:].fill_(-1)
-                if scores_out is not None:
-                    scores_out[rows:].fill_(-torch.inf)
+                call.part(slice(rows, None)).blank()
         return out
 
-    def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache) -> torch.Tensor:
-        """FP32 [tokens, at least the longest row], -inf past a row's end. For inspection: it ignores the budget."""
+    def scores(
+        self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, candidates: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """FP32 [tokens, at least the longest row]: what `select` ranks, and -inf for any other key.
+
+        It is for inspection, and ignores the budget.
+        """
         tokens, rows = self._arguments.queries(plan, q, weights, cache)
+        if candidates is not None:
+            candidates = self._arguments.candidates(plan, candidates, tokens, rows)
         groups = () if self.config.head_groups is None else (self.config.head_groups,)
         out = torch.full((tokens, *groups, plan.max_keys), -torch.inf, dtype=torch.float32, device=self.device)
         if rows and plan.max_keys:
+            call = Call(q, weights, out, None, candidates)
             with inference(), without_autocast(self.device):
-                self._backend.scores(plan, first_rows(rows, q), first_rows(rows, weights), cache, first_rows(rows, out))
+                self._backend.run(plan, call if rows == tokens else call.part(slice(rows)), cache)
         return out
 
     def to_slots(

@@ -85,19 +85,45 @@ class LayerArguments:
         given = out.shape if isinstance(out, torch.Tensor) else ()
         if given == shape and out.dtype == dtype and out.device == self._device and out.is_contiguous():
             return out
-        if len(given) != 2 or len(shape) != 2 or out.dtype != dtype or out.device != self._device:
-            checks.tensor(name, out, ("tokens", *shape[1:-1], "topk"), (dtype,), self._device)
-        rows, columns = shape[0], shape[-1]
-        if given[0] < rows or given[-1] < columns:
-            raise ValueError(f"{name} must be at least {list(shape)}, got {list(given)}")
-        out = out[:rows, ..., :columns] if given[-1] > columns else first_rows(rows, out)
+        out = self._corner(name, out, shape, dtype, "topk")
         if not out.is_contiguous():
             checks.no_overlap(name, out)
         return out
 
+    def candidates(self, plan: Plan, candidates: torch.Tensor, tokens: int, rows: int) -> torch.Tensor:
+        """Its corner of `tokens` rows, of which the plan describes `rows`."""
+        candidates = self._block_lists("candidates", candidates, tokens)
+        if self._validate:
+            device_checks.check_candidates(self._backend.config, plan, first_rows(rows, candidates))
+        return candidates
+
+    def candidates_out(self, candidates_out: torch.Tensor, tokens: int) -> torch.Tensor:
+        candidates_out = self._block_lists("candidates_out", candidates_out, tokens)
+        if not candidates_out.is_contiguous():
+            checks.no_overlap("candidates_out", candidates_out)
+        return candidates_out
+
     def adopt(self, cache: Cache) -> None:
         self._backend.adopt(cache)
         self._backend.budget.release()  # the caches have been sized
+
+    def _block_lists(self, name: str, lists: torch.Tensor, tokens: int) -> torch.Tensor:
+        groups, blocks = self._backend.config.head_groups, self._backend.config.candidate_topk_blocks
+        if blocks is None:
+            raise ValueError(f"{name} needs a config with candidate_topk_blocks, got candidate_topk_blocks=None")
+        shape = (tokens, blocks) if groups is None else (tokens, groups, blocks)
+        return self._corner(name, lists, shape, torch.int32, "candidate_topk_blocks")
+
+    def _corner(
+        self, name: str, tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, width: str
+    ) -> torch.Tensor:
+        given = tensor.shape if isinstance(tensor, torch.Tensor) else ()
+        if len(given) != 2 or len(shape) != 2 or tensor.dtype != dtype or tensor.device != self._device:
+            checks.tensor(name, tensor, ("tokens", *shape[1:-1], width), (dtype,), self._device)
+        rows, columns = shape[0], shape[-1]
+        if given[0] < rows or given[-1] < columns:
+            raise ValueError(f"{name} must be at least {list(shape)}, got {list(given)}")
+        return tensor[:rows, ..., :columns] if given[-1] > columns else first_rows(rows, tensor)
 
     def _highest(self, plan: Plan) -> HighestUsed:
         return device_checks.read_highest(self._backend.config, plan) if self._validate else plan.highest

@@ -2,11 +2,12 @@
 
 import torch
 
-from dsa_indexer.backend import AttentionBackend, Backend, Traits
+from dsa_indexer.backend import AttentionBackend, Backend, Call, Traits
 from dsa_indexer.budget import Budget
 from dsa_indexer.cache import Cache
 from dsa_indexer.checks import FP8
 from dsa_indexer.config import IndexerConfig
+from dsa_indexer.families.candidate_blocks import candidate_blocks
 from dsa_indexer.key_format import MIN_AMAX
 from dsa_indexer.latent_format import AttentionShape
 from dsa_indexer.planning.plan import Plan
@@ -27,13 +28,33 @@ def score(q: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor, key_scales
     return key_scales.double() * (weights.double()[:, None] * (q.double() @ keys.double().T).relu()).sum(0)
 
 
-def top_positions(scores: torch.Tensor, topk: int) -> torch.Tensor:
-    """The best `topk` positions, ascending. Ties go to the lower position, and NaN is left out."""
+def top_positions(scores: torch.Tensor, topk: int, first: int = 0, recent: int = 0) -> torch.Tensor:
+    """The best `topk` positions, ascending. Ties go to the lower position, and NaN is left out.
+
+    The `first` and the last `recent` positions are among them, whatever they score.
+    """
     positions = torch.arange(len(scores), device=scores.device)
     if len(scores) <= topk:
         return positions
-    positions = positions[~scores.isnan()]
-    return positions[scores[positions].argsort(descending=True, stable=True)[:topk]].sort().values
+    forced = (positions < first) | (positions >= len(scores) - recent)
+    others = positions[~forced & ~scores.isnan()]
+    ranked = others[scores[others].argsort(descending=True, stable=True)]
+    return torch.cat((positions[forced], ranked))[:topk].sort().values
+
+
+def top_blocks(config: IndexerConfig, scores: torch.Tensor) -> torch.Tensor:
+    """A source layer's candidates, from a row's visible scores. NaN counts as -inf, and the newest block is in."""
+    size, most = candidate_blocks(config)
+    padded = torch.nn.functional.pad(scores, (0, -len(scores) % size), value=-torch.inf)
+    return top_positions(padded.masked_fill(padded.isnan(), -torch.inf).view(-1, size).amax(1), most, recent=1)
+
+
+def selected_keys(config: IndexerConfig, scores: torch.Tensor, candidates: torch.Tensor | None = None) -> torch.Tensor:
+    """A row's selection, from its visible scores and, in a later layer, its list of candidate blocks."""
+    positions = torch.arange(len(scores), device=scores.device)
+    if candidates is not None and len(scores) > config.topk:
+        positions = positions[torch.isin(positions // candidate_blocks(config).size, candidates)]
+    return positions[top_positions(scores[positions], config.topk, config.first_keys, config.recent_keys)]
 
 
 def attend(shape: AttentionShape, q: torch.Tensor, selected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -86,15 +107,13 @@ class ReferenceBackend(Backend):
         out: torch.Tensor,
         scores_out: torch.Tensor | None,
     ) -> None:
-        out.fill_(-1)
-        if scores_out is not None:
-            scores_out.fill_(-torch.inf)
-        for row in range(len(q)):
-            scores = self._score_row(plan, row, q, weights, cache)
-            best = top_positions(scores, self.config.topk)
-            out[row, : len(best)] = best
-            if scores_out is not None:
-                scores_out[row, : len(best)] = scores[best]
+        self._select(plan, Call(q, weights, out, scores_out), cache)
+
+    def select_as_source(self, plan: Plan, call: Call, cache: Cache) -> None:
+        self._select(plan, call, cache)
+
+    def select_among(self, plan: Plan, call: Call, cache: Cache) -> None:
+        self._select(plan, call, cache)
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
         for row in range(len(q)):
@@ -106,6 +125,18 @@ class ReferenceBackend(Backend):
         valid = (indices >= 0) & (requests >= 0) & (columns < plan.table_blocks)
         blocks = plan.block_table[requests * valid, columns * valid]
         out.copy_(torch.where(valid & (blocks >= 0), blocks * block_stride + offsets, -1))
+
+    def _select(self, plan: Plan, call: Call, cache: Cache) -> None:
+        call.blank()
+        for row in range(len(call.q)):
+            scores = self._score_row(plan, row, call.q, call.weights, cache)
+            best = selected_keys(self.config, scores, None if call.candidates is None else call.candidates[row])
+            call.out[row, : len(best)] = best
+            if call.scores_out is not None:
+                call.scores_out[row, : len(best)] = scores[best]
+            if call.candidates_out is not None:
+                blocks = top_blocks(self.config, scores)
+                call.candidates_out[row, : len(blocks)] = blocks
 
     def _score_row(self, plan: Plan, row: int, q: torch.Tensor, weights: torch.Tensor, cache: Cache) -> torch.Tensor:
         positions = torch.arange(int(plan.visible[row]), device=self.device)

@@ -43,7 +43,7 @@ class Opaque:
         self, shape: Sequence[int], dtype: torch.dtype, tensors: Sequence[torch.Tensor], constants: Sequence[int] = ()
     ) -> torch.Tensor:
         call = _operator if torch.compiler.is_compiling() else _call
-        return call(self._name, list(shape), dtype, [], list(tensors), list(constants))[0]
+        return call(self._name, list(shape), dtype, [], [], list(tensors), list(constants))[0]
 
     def _run(self, tensors: Tensors, *arguments: object) -> torch.Tensor:
         body = self._body()
@@ -59,15 +59,20 @@ class OpaqueWriter(Opaque):
     """For a method `body(tensors, outs, *constants)` that fills `outs`, so that an untraced call copies nothing."""
 
     def into(
-        self, out: torch.Tensor, fp32_out: torch.Tensor | None, tensors: Tensors, constants: Sequence[int] = ()
+        self,
+        out: torch.Tensor,
+        fp32_out: torch.Tensor | None,
+        tensors: Tensors,
+        constants: Sequence[int] = (),
+        int32_out: torch.Tensor | None = None,
     ) -> None:
-        """`body` gets `out` and, if there is one, `fp32_out`."""
-        outs = (out,) if fp32_out is None else (out, fp32_out)
+        """`body` gets `out`, and then those of `fp32_out` and `int32_out` that there are."""
+        outs = tuple(each for each in (out, fp32_out, int32_out) if each is not None)
         if not torch.compiler.is_compiling():
             self._run(tensors, outs, *constants)
             return
-        fp32_shape = [] if fp32_out is None else list(fp32_out.shape)
-        results = _operator(self._name, list(out.shape), out.dtype, fp32_shape, list(tensors), list(constants))
+        others = [[] if each is None else list(each.shape) for each in (fp32_out, int32_out)]
+        results = _operator(self._name, list(out.shape), out.dtype, *others, list(tensors), list(constants))
         for target, result in zip(outs, results, strict=True):
             target.copy_(result)
 
@@ -77,8 +82,9 @@ class OpaqueWriter(Opaque):
         return outs
 
 
-def _kinds(shape: list[int], dtype: torch.dtype, fp32_shape: list[int]) -> Kinds:
-    return [(shape, dtype), (fp32_shape, torch.float32)] if fp32_shape else [(shape, dtype)]
+def _kinds(shape: list[int], dtype: torch.dtype, fp32_shape: list[int], int32_shape: list[int]) -> Kinds:
+    others = (fp32_shape, torch.float32), (int32_shape, torch.int32)
+    return [(shape, dtype), *(kind for kind in others if kind[0])]
 
 
 def _allocate(kinds: Kinds, device: torch.device) -> list[torch.Tensor]:
@@ -90,15 +96,16 @@ def _call(
     shape: list[int],
     dtype: torch.dtype,
     fp32_shape: list[int],
+    int32_shape: list[int],
     tensors: list[torch.Tensor],
     constants: list[int],
 ) -> list[torch.Tensor]:
-    return _owners[name]._results(_kinds(shape, dtype, fp32_shape), tuple(tensors), constants)
+    return _owners[name]._results(_kinds(shape, dtype, fp32_shape, int32_shape), tuple(tensors), constants)
 
 
 _operator = torch.library.custom_op("dsa_indexer::run_opaque", _call, mutates_args=())
 _operator.register_fake(
-    lambda name, shape, dtype, fp32_shape, tensors, constants: _allocate(
-        _kinds(shape, dtype, fp32_shape), tensors[0].device
+    lambda name, shape, dtype, fp32_shape, int32_shape, tensors, constants: _allocate(
+        _kinds(shape, dtype, fp32_shape, int32_shape), tensors[0].device
     )
 )

@@ -47,6 +47,11 @@ def _run(indexer: Indexer, cache: Cache, step: WarmupStep) -> None:
     def zeros(dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.zeros((step.tokens, *shape), dtype=dtype, device=indexer.device)
 
+    roles: list[dict[str, torch.Tensor]] = [{}]
+    if config.candidate_topk_blocks is not None:
+        groups = () if config.head_groups is None else (config.head_groups,)
+        blocks = zeros(torch.int32, *groups, config.candidate_topk_blocks)
+        roles += [{"candidates_out": blocks}, {"candidates": blocks}]
     dtypes = FLOATS if step.every_dtype else FLOATS[:1]
     for dtype in dtypes:
         indexer.store(plan, zeros(dtype, config.head_dim), cache)
@@ -54,8 +59,9 @@ def _run(indexer: Indexer, cache: Cache, step: WarmupStep) -> None:
         shape = config.num_heads, config.head_dim
         q = zeros(q_dtype, *shape, 2)[..., 1] if step.strided else zeros(q_dtype, *shape)
         weights = zeros(weight_dtype, config.num_heads)
-        indices = indexer.select(plan, q, weights, cache)
-        indexer.select(plan, q, weights, cache, scores_out=torch.empty_like(indices, dtype=torch.float32))
+        for role in roles:
+            indices = indexer.select(plan, q, weights, cache, **role)
+            indexer.select(plan, q, weights, cache, scores_out=torch.empty_like(indices, dtype=torch.float32), **role)
     indexer.to_slots(plan, indices)
     if config.selects == "pools":
         for pools in (indices,) if config.head_groups is None else indices.unbind(1):

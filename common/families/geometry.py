@@ -4,7 +4,7 @@ from typing import Any
 
 from dsa_indexer.budget import checked_megabytes
 from dsa_indexer.families.config_keys import MAX_LAYERS, V4, V4_RATIO, V4_UNINDEXED_RATIO, ConfigKeys
-from dsa_indexer.families.screening import GEOMETRY_KEYS, has_regions
+from dsa_indexer.families.screening import CACHE_DTYPE_KEYS, FORCED_KEYS, GEOMETRY_KEYS, has_regions
 
 Fields = dict[str, Any]
 
@@ -18,7 +18,25 @@ def geometry_fields(keys: ConfigKeys) -> list[Fields]:
     variants = [region_fields(keys)] if has_regions(keys) else _key_fields(keys)
     length_key = next(filter(keys.get, ("max_position_embeddings", "max_seq_len")), None)
     context = {"max_model_len": keys.integer(length_key)} if length_key else {}
-    return [{**fields, **context, **_cache_fields(keys)} for fields in variants]
+    return [
+        {**fields, **context, **_cache_fields(keys), **_forced_fields(keys, fields), **_candidate_fields(keys, fields)}
+        for fields in variants
+    ]
+
+
+def candidate_source(keys: ConfigKeys) -> int | None:
+    """The layer that chooses candidate blocks. As in vLLM and SGLang, there is none without a number of blocks."""
+    key = "candidate_source_layer_id"
+    layer = keys.integer(key, -1, low=-1)
+    # A model that was cut down may have lost its source layer.
+    if not 0 <= layer < keys.layer_count(MAX_LAYERS) or not keys.integer("candidate_topk_blocks", 0, low=0):
+        return None
+    ratios, selecting = listed_ratios(keys), keys.integers("index_source_layer_ids")
+    if (selecting and layer not in selecting) or (ratios and not any(ratios[layer : layer + 1])):
+        raise ValueError(f"{keys.name(key)} must be a layer that runs an indexer, got {layer}")
+    if len(later := sorted(set(ratios[layer:]) - {0})) > 1:
+        raise ValueError(f"the layers from {keys.name(key)} on must have one compression ratio, got {later}")
+    return layer
 
 
 def v4_ratio(keys: ConfigKeys) -> int:
@@ -92,8 +110,30 @@ def _pool_fields(keys: ConfigKeys) -> Fields:
     }
 
 
+def _forced_fields(keys: ConfigKeys, fields: Fields) -> Fields:
+    counts = {field: keys.integer(key, 0, low=0) for field, key in FORCED_KEYS.items()}
+    for field, key in FORCED_KEYS.items():
+        if counts[field] and fields["compress_ratio"] > 1:
+            raise ValueError(f"{keys.name(key)} counts tokens, and is not supported where several share a key")
+    return counts
+
+
+def _candidate_fields(keys: ConfigKeys, fields: Fields) -> Fields:
+    """Only the source's ratio has them, since layers of any other come before it."""
+    layer = candidate_source(keys)
+    if layer is None:
+        return {}
+    if keys.family == V4 or "selects" in fields:
+        raise ValueError(f"{keys.name('candidate_source_layer_id')} is not supported for {V4}, pools or regions")
+    if (ratios := listed_ratios(keys)) and ratios[layer] != fields["compress_ratio"]:
+        return {}
+    sizes = {key: keys.integer(key) for key in ("candidate_block_size", "candidate_topk_blocks")}
+    return {**sizes, "candidate_source_layer": layer}
+
+
 def _cache_fields(keys: ConfigKeys) -> Fields:
-    if keys.get("indexer_kv_dtype") == "mxfp4":
-        raise ValueError(f"{keys.source} uses an MXFP4 cache (indexer_kv_dtype), which is not supported")
-    name = keys.choice("indexer_kv_dtype", ("auto", *CACHE_DTYPES))
+    key = next(filter(keys.get, CACHE_DTYPE_KEYS), CACHE_DTYPE_KEYS[0])
+    if keys.get(key) == "mxfp4":
+        raise ValueError(f"{keys.source} uses an MXFP4 cache ({key}), which is not supported")
+    name = keys.choice(key, ("auto", *CACHE_DTYPES))
     return {} if name == "auto" else {"cache_dtype": CACHE_DTYPES[name]}

@@ -14,14 +14,29 @@ UNINDEXED_TYPES = {"linear_attention", "sliding_attention", "heavily_compressed_
 ALWAYS_SPARSE = ("deepseek_v32", "glm_moe_dsa", "glm5_next")  # these give a "full_attention" layer an indexer too
 
 
-class SparseLayer(NamedTuple):
-    """A layer whose attention reads indices."""
-
+class _Selection(NamedTuple):
     compress_ratio: int
     indices_from: int
     """The layer that selects them: itself, unless it shares an earlier one's."""
     keys_from: int
     """The layer whose cache that selection reads."""
+
+
+class SparseLayer(_Selection):
+    """A layer whose attention reads indices. As a tuple it has three items, and `candidates_from` is not among them."""
+
+    candidates_from: int | None = None
+    """The source of candidate blocks, if that selection is the source's own or a later one."""
+
+    def __new__(
+        cls, compress_ratio: int, indices_from: int, keys_from: int, candidates_from: int | None = None
+    ) -> "SparseLayer":
+        layer = super().__new__(cls, compress_ratio, indices_from, keys_from)
+        layer.candidates_from = candidates_from
+        return layer
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, candidates_from={self.candidates_from})"
 
 
 def sparse_layers(model: Model) -> dict[int, SparseLayer]:
@@ -40,8 +55,16 @@ def sparse_layers(model: Model) -> dict[int, SparseLayer]:
             raise ValueError(f"layer {layer} of {keys.source} shares {what}, but no earlier layer has any")
         return candidates[earlier - 1]
 
-    sources = {layer: latest(selecting, layer, "indices") for layer in ratios}
-    return {layer: SparseLayer(ratios[layer], own, latest(caching, own, "keys")) for layer, own in sources.items()}
+    source = geometry.candidate_source(keys)
+    if source is not None and source not in selecting:
+        raise ValueError(f"{keys.name('candidate_source_layer_id')} must be a layer that runs an indexer, got {source}")
+
+    def describe(layer: int) -> SparseLayer:
+        own = latest(selecting, layer, "indices")
+        candidates_from = source if source is not None and own >= source else None
+        return SparseLayer(ratios[layer], own, latest(caching, own, "keys"), candidates_from)
+
+    return {layer: describe(layer) for layer in ratios}
 
 
 def _ratios(keys: ConfigKeys, count: int) -> dict[int, int]:

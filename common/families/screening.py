@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dsa_indexer.families.config_keys import FAMILY_DEFAULTS, MAX_LAYERS, ConfigKeys, family_of
+from dsa_indexer.families.config_keys import FAMILY_DEFAULTS, ConfigKeys, family_of
 
 GEOMETRY_KEYS = {"num_heads": "index_n_heads", "head_dim": "index_head_dim", "topk": "index_topk"}
 
@@ -27,15 +27,14 @@ INDEXER_KEY = re.compile(r"(sparse_|compressed_)?index(er)?_|candidate_(source|t
 REGION_KEY = re.compile(r"index(er)?_|sparse_|region_|topk_|.*(init|local|sink|window)")
 # These shape the queries and keys that the model hands over, or concern its training or its drafts.
 MODELS_OWN_KEY = re.compile(r"(^|_)(rope|nope|norm|ssmax|softmax|hadamard|loss|mtp)(_|$)")
-UNSUPPORTED_KEYS = {
-    "index_init_tokens": "always-selected first keys",
-    "index_local_tokens": "always-selected recent keys",
-}
+FORCED_KEYS = {"first_keys": "index_init_tokens", "recent_keys": "index_local_tokens"}
+CACHE_DTYPE_KEYS = ("indexer_kv_dtype", "index_dtype")  # the second is LongCat's
 KNOWN_KEYS = {
     *GEOMETRY_KEYS.values(),
-    *UNSUPPORTED_KEYS,
+    *FORCED_KEYS.values(),
+    *CACHE_DTYPE_KEYS,
     *("index_kpool", "index_kpool_always_select_tail", "index_kpool_compress"),
-    *("indexer_kv_dtype", "indexer_logits_dtype", "kv_block_size", "q_block_size"),
+    *("indexer_logits_dtype", "kv_block_size", "q_block_size"),
     *("indexer_types", "index_sharing", "index_source_layer_ids"),
     *("index_topk_pattern", "index_topk_freq", "index_skip_topk_offset"),
     *("candidate_source_layer_id", "candidate_topk_blocks", "candidate_block_size"),
@@ -104,12 +103,6 @@ def refuse_unknown_keys(keys: ConfigKeys) -> None:
 
 
 def refuse_unsupported_rules(keys: ConfigKeys) -> None:
-    for key, feature in UNSUPPORTED_KEYS.items():
-        if keys.integer(key, 0, low=0):
-            raise ValueError(f"{keys.source} uses {feature} ({key}), which is not supported")
-    # A model that was cut down may have lost its source layer.
-    if 0 <= keys.integer("candidate_source_layer_id", -1, low=-1) < keys.layer_count(MAX_LAYERS):
-        raise ValueError(f"{keys.source} uses candidate blocks (candidate_source_layer_id), which is not supported")
     keys.choice("indexer_logits_dtype", ("auto", "float32"))
     for key in ("kv_block_size", "q_block_size"):  # above 1, LongCat selects blocks of keys for blocks of queries
         keys.choice(key, (1,))

@@ -2,7 +2,7 @@
 
 import torch
 
-from dsa_indexer.backend import Backend, Wrapper
+from dsa_indexer.backend import Backend, Call, Wrapper
 from dsa_indexer.cache import Cache, unit_scales, write_slots
 from dsa_indexer.config import IndexerConfig, derived
 from dsa_indexer.planning.plan import Plan
@@ -34,19 +34,8 @@ class UnscaledKeys(Wrapper):
         write_slots(pages, slots, torch.cat((pages[0, :1], values)).index_select(0, source))
         platform.end_graph(plan)
 
-    def select(
-        self,
-        plan: Plan,
-        q: torch.Tensor,
-        weights: torch.Tensor,
-        cache: Cache,
-        out: torch.Tensor,
-        scores_out: torch.Tensor | None,
-    ) -> None:
-        self.inner.select(plan, q, weights, self._scaled(cache), out, scores_out)
-
-    def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
-        self.inner.scores(plan, q, weights, self._scaled(cache), out)
+    def run(self, plan: Plan, call: Call, cache: Cache) -> None:
+        self.inner.run(plan, call, self._scaled(cache))
 
     def _scaled(self, cache: Cache) -> Cache:
         if cache.scales is not None:  # a temporary copy of some keys, which brings its own

@@ -5,6 +5,7 @@ import torch
 
 from dsa_indexer import checks
 from dsa_indexer.config import IndexerConfig
+from dsa_indexer.families.candidate_blocks import candidate_blocks
 from dsa_indexer.planning.host import check_queries_fit, highest_block
 from dsa_indexer.planning.plan import HighestUsed, Plan
 
@@ -54,6 +55,22 @@ def check_indices(config: IndexerConfig, plan: Plan, indices: torch.Tensor) -> N
         visible = -(-seen // config.compress_ratio) if config.selects == "regions" else seen // config.compress_ratio
     for row in np.flatnonzero(((positions < -1) | (positions >= visible[:, None])).any(1))[:1]:
         checks.within(f"indices[{row}]", positions[row], -1, visible[row] - 1)
+
+
+def check_candidates(config: IndexerConfig, plan: Plan, candidates: torch.Tensor) -> None:
+    """Rows within topk, padding among them, ignore their lists."""
+    visible = plan.visible[: len(candidates)]
+    ranked, seen = _read(visible) > config.topk, _read(candidate_blocks(config).seen(visible))
+    for lists in (candidates,) if candidates.ndim == 2 else candidates.unbind(1):
+        blocks = _read(lists)
+        for row in np.flatnonzero(ranked & ((blocks < -1) | (blocks >= seen[:, None])).any(1))[:1]:
+            checks.within(f"candidates[{row}]", blocks[row], -1, seen[row] - 1)
+        before, after = blocks[:, :-1], blocks[:, 1:]
+        for row, column in np.argwhere(ranked[:, None] & (after >= 0) & ((after <= before) | (before < 0)))[:1]:
+            raise ValueError(
+                f"candidates[{row}] must ascend, and then hold only -1, "
+                f"got {after[row, column]} after {before[row, column]} in column {column + 1}"
+            )
 
 
 def _read(tensor: torch.Tensor) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from dsa_indexer.backend import Warmup, WarmupStep
+from dsa_indexer.backend import Call, Warmup, WarmupStep
 from dsa_indexer.budget import Budget
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig, decode_tokens, derived
@@ -91,52 +91,23 @@ class KeySharded(Sharded):
             parts.append(part)
         return replace(plan, parts=tuple(parts))
 
-    def select(
-        self,
-        plan: Plan,
-        q: torch.Tensor,
-        weights: torch.Tensor,
-        cache: Cache,
-        out: torch.Tensor,
-        scores_out: torch.Tensor | None,
-    ) -> None:
-        if plan.max_keys <= self.config.topk and scores_out is None:
+    def run(self, plan: Plan, call: Call, cache: Cache) -> None:
+        """Scores are divided as a selection is, since other tiles may round differently."""
+        if call.selects and plan.max_keys <= self.config.topk and call.scores_out is None:
             self.platform.end_graph(plan)
-            list_keys(self._visible_in_all(plan), out)
+            list_keys(self._visible_in_all(plan), call.out)
             self.platform.end_graph(plan)
         elif isinstance(plan.exchange, Tasks):
-            outputs = self._substeps.blank(plan, out, scores_out)
-            self._substeps.run_tasks(self, plan, plan.exchange.tasks, q, weights, cache, outputs)
+            if call.selects:
+                self._substeps.blank(plan, call)
+            self._substeps.run_tasks(self, plan, plan.exchange.tasks, call, cache)
         elif plan.parts:
             for part, rows in self._parts(plan):
-                self.select(
-                    part, q[rows], weights[rows], cache, out[rows], None if scores_out is None else scores_out[rows]
-                )
+                self.run(part, call.part(rows), cache)
+        elif call.selects:
+            self._select_and_merge(plan, call, cache)
         else:
-            scores = (
-                torch.empty(out.shape, dtype=torch.float32, device=out.device) if scores_out is None else scores_out
-            )
-            self.inner.select(plan, q, weights, cache, out, scores)
-            if not isinstance(plan.exchange, Unmerged):
-                # The rounds follow the plan, not the tensors, so that every rank's collectives have the same shapes.
-                for first in range(0, plan.padded_tokens, self._merged_at_once):
-                    self._merge(plan, slice(first, min(first + self._merged_at_once, plan.padded_tokens)), out, scores)
-                    self.platform.end_graph(plan)
-
-    def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
-        """Divided as `select` is, since other tiles may round differently."""
-        if isinstance(plan.exchange, Tasks):
-            self._substeps.run_tasks(self, plan, plan.exchange.tasks, q, weights, cache, (out,))
-        elif plan.parts:
-            for part, rows in self._parts(plan):
-                self.scores(part, q[rows], weights[rows], cache, out[rows])
-        else:
-            rows_given, width, keys = out.shape[0], self._keys.most(out.shape[1]), self._keys
-            local = torch.full((plan.padded_tokens, width), -torch.inf, dtype=out.dtype, device=self.device)
-            self.inner.scores(plan, q, weights, cache, local[:rows_given])
-            by_rank = self.ranks.gather(local).unflatten(0, (self.ranks.size, -1)).transpose(0, 1).flatten(1)
-            position = iota(out.shape[1], out)
-            out.copy_(by_rank[:rows_given].index_select(1, keys.owner(position) * width + keys.to_local(position)))
+            self._gather_scores(plan, call, cache)
 
     def to_slots(self, plan: Plan, indices: torch.Tensor, block_stride: int, out: torch.Tensor) -> None:
         self.platform.end_graph(plan)
@@ -168,6 +139,26 @@ class KeySharded(Sharded):
     def _visible_in_all(self, plan: Plan, rows: slice = slice(None)) -> torch.Tensor:
         assert plan.seen_tokens is not None
         return visible_keys(self.config, KeyShard(), plan.seen_tokens[rows])
+
+    def _select_and_merge(self, plan: Plan, call: Call, cache: Cache) -> None:
+        out, scores = call.out, call.scores_out
+        if scores is None:
+            scores = torch.empty(out.shape, dtype=torch.float32, device=out.device)
+        self.inner.select(plan, call.q, call.weights, cache, out, scores)
+        if not isinstance(plan.exchange, Unmerged):
+            # The rounds follow the plan, not the tensors, so that every rank's collectives have the same shapes.
+            for first in range(0, plan.padded_tokens, self._merged_at_once):
+                self._merge(plan, slice(first, min(first + self._merged_at_once, plan.padded_tokens)), out, scores)
+                self.platform.end_graph(plan)
+
+    def _gather_scores(self, plan: Plan, call: Call, cache: Cache) -> None:
+        out, keys = call.out, self._keys
+        rows_given, width = out.shape[0], keys.most(out.shape[1])
+        local = torch.full((plan.padded_tokens, width), -torch.inf, dtype=out.dtype, device=self.device)
+        self.inner.scores(plan, call.q, call.weights, cache, local[:rows_given])
+        by_rank = self.ranks.gather(local).unflatten(0, (self.ranks.size, -1)).transpose(0, 1).flatten(1)
+        position = iota(out.shape[1], out)
+        out.copy_(by_rank[:rows_given].index_select(1, keys.owner(position) * width + keys.to_local(position)))
 
     def _merge(self, plan: Plan, rows: slice, out: torch.Tensor, scores: torch.Tensor) -> None:
         """Replaces these rows' local positions and their scores by the best of all ranks."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from dsa_indexer import checks
-from dsa_indexer.backend import Backend, Warmup, WarmupStep
+from dsa_indexer.backend import Backend, Call, Warmup, WarmupStep
 from dsa_indexer.budget import Budget
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import MAX_STEP_TOKENS, IndexerConfig, derived
@@ -17,7 +17,7 @@ from dsa_indexer.planning.rows import take
 from dsa_indexer.sharding.base import Context, HostArguments, Sharded, query_bytes
 from dsa_indexer.sharding.by_keys import KeySharded
 from dsa_indexer.sharding.prefill_layout import Layout, lay_out
-from dsa_indexer.sharding.substeps import Outputs, Substep, Substeps, Task
+from dsa_indexer.sharding.substeps import Substep, Substeps, Task
 from dsa_indexer.sharding.whole_context import Transfer, WholeContext
 
 SUBSTEP_SHARE = 1 / 8
@@ -48,7 +48,8 @@ class PrefillSharded(Sharded):
             context.make_backend(pieces, rest) if interleave is None else KeySharded(pieces, rest, context, interleave)
         )
         super().__init__(config, inner, budget, context.ranks)
-        self._substeps = Substeps(inner, config, budget.part(SUBSTEP_SHARE), query_bytes(config) + 16 * config.topk)
+        row_bytes = query_bytes(config) + 16 * config.topk + 8 * (config.candidate_topk_blocks or 0)
+        self._substeps = Substeps(inner, config, budget.part(SUBSTEP_SHARE), row_bytes)
         self._whole: tuple[Backend, WholeContext] | None = None
         if interleave is not None:
             room = budget.part(WHOLE_CONTEXT_SHARE)
@@ -100,25 +101,21 @@ class PrefillSharded(Sharded):
         elif k.shape[0]:
             self.inner.store(plan, k, cache)
 
-    def select(
-        self,
-        plan: Plan,
-        q: torch.Tensor,
-        weights: torch.Tensor,
-        cache: Cache,
-        out: torch.Tensor,
-        scores_out: torch.Tensor | None,
-    ) -> None:
-        if not isinstance(plan.exchange, Work):
-            self.inner.select(plan, q, weights, cache, out, scores_out)
+    def run(self, plan: Plan, call: Call, cache: Cache) -> None:
+        work = plan.exchange
+        if not isinstance(work, Work):
+            self.inner.run(plan, call, cache)
             return
-        self._run(plan, plan.exchange, q, weights, cache, self._substeps.blank(plan, out, scores_out))
-
-    def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
-        if isinstance(plan.exchange, Work):
-            self._run(plan, plan.exchange, q, weights, cache, (out,))
-        else:
-            self.inner.scores(plan, q, weights, cache, out)
+        if call.selects:
+            self._substeps.blank(plan, call)
+        self._substeps.run_tasks(self.inner, plan, work.tasks, call, cache)
+        if self._whole is not None and work.split_requests:
+            backend, context = self._whole
+            whole = context.new_cache(plan, cache)
+            for transfers, tasks in work.split_requests:
+                for transfer in transfers:
+                    context.fill(plan, transfer, cache, whole)
+                self._substeps.run_tasks(backend, plan, tasks, call, whole)
 
     def scored_pairs(self, plan: Plan) -> int:
         if not isinstance(plan.exchange, Work):
@@ -184,15 +181,3 @@ class PrefillSharded(Sharded):
         gathered = replace(whole, rows=whole.rows._replace(slots=take(whole.slots, stored_rows)))
         self.platform.end_graph(whole)
         return plan, gathered
-
-    def _run(
-        self, plan: Plan, work: Work, q: torch.Tensor, weights: torch.Tensor, cache: Cache, outputs: Outputs
-    ) -> None:
-        self._substeps.run_tasks(self.inner, plan, work.tasks, q, weights, cache, outputs)
-        if self._whole is not None and work.split_requests:
-            backend, context = self._whole
-            whole = context.new_cache(plan, cache)
-            for transfers, tasks in work.split_requests:
-                for transfer in transfers:
-                    context.fill(plan, transfer, cache, whole)
-                self._substeps.run_tasks(backend, plan, tasks, q, weights, whole, outputs)

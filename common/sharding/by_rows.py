@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from dsa_indexer.backend import Warmup
+from dsa_indexer.backend import Call, Warmup
 from dsa_indexer.budget import Budget
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig, decode_tokens
+from dsa_indexer.families.candidate_blocks import candidate_blocks
 from dsa_indexer.intmath import ceil_div
 from dsa_indexer.planning.device import refreshable
 from dsa_indexer.planning.host import checked_step
 from dsa_indexer.planning.plan import DeviceStep, Exchange, HostStep, Plan, Rows
 from dsa_indexer.planning.rows import competing_tokens, iota, list_keys, take
 from dsa_indexer.sharding.base import Context, HostArguments, Sharded, query_bytes
-from dsa_indexer.sharding.substeps import Destination, Outputs, Piece, Substep, Substeps
+from dsa_indexer.sharding.substeps import Destination, Piece, Substep, Substeps
 
 EXCHANGE_SHARE = 3 / 8
 DECODE_COST = 2  # a decoding row shares its keys with no other, so fetching them dominates
@@ -34,7 +35,9 @@ class RowSharded(Sharded):
     def __init__(self, config: IndexerConfig, budget: Budget, context: Context, min_saved_pairs: int) -> None:
         super().__init__(config, context.make_backend(config, budget.part(1 - EXCHANGE_SHARE)), budget, context.ranks)
         self._min_saved_pairs = min_saved_pairs
-        row_bytes = query_bytes(config) + 4 * config.topk * (2 + 2 * self.ranks.size)
+        blocks = config.candidate_topk_blocks or 0
+        # Results are gathered one at a time, so only the widest counts for each rank.
+        row_bytes = query_bytes(config) + 8 * config.topk + 4 * blocks + 8 * self.ranks.size * max(config.topk, blocks)
         self._substeps = Substeps(self.inner, config, budget.part(EXCHANGE_SHARE), row_bytes)
         self._costs: dict[int, int] = {}  # of a row, by the keys it sees
 
@@ -80,32 +83,16 @@ class RowSharded(Sharded):
             )
         return replace(plan, parts=tuple(parts))
 
-    def select(
-        self,
-        plan: Plan,
-        q: torch.Tensor,
-        weights: torch.Tensor,
-        cache: Cache,
-        out: torch.Tensor,
-        scores_out: torch.Tensor | None,
-    ) -> None:
-        if not plan.parts and plan.exchange is None:
-            self.inner.select(plan, q, weights, cache, out, scores_out)
-            return
+    def run(self, plan: Plan, call: Call, cache: Cache) -> None:
+        """Scores are divided as a selection is, since other tiles may round differently."""
         if isinstance(plan.exchange, Rounds):
-            self.platform.end_graph(plan)
-            if plan.exchange.lists_keys and scores_out is not None:  # rows within topk need scores too
-                self.inner.select(plan, q, weights, cache, out, scores_out)
-            elif plan.exchange.lists_keys:
-                list_keys(plan.visible, out)
-                self.platform.end_graph(plan)
-        self._run(plan, q, weights, cache, (out,) if scores_out is None else (out, scores_out))
-
-    def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
-        """Divided as `select` is, since other tiles may round differently."""
-        if not plan.parts and (not isinstance(plan.exchange, Rounds) or plan.exchange.lists_keys):
-            self.inner.scores(plan, q, weights, cache, out)
-        self._run(plan, q, weights, cache, (out,))
+            self._run_rounds(plan, plan.exchange, call, cache)
+        elif not plan.parts:
+            self.inner.run(plan, call, cache)
+        first = 0
+        for part in plan.parts:
+            self._run_in_turns(part, first, call, cache)
+            first += part.padded_tokens * self.ranks.size
 
     def scored_pairs(self, plan: Plan) -> int:
         rounds = plan.exchange
@@ -121,26 +108,25 @@ class RowSharded(Sharded):
         moves = self._substeps.warm_moves(self.inner, {step.tokens for step in steps}, attach)
         return Warmup(steps + self._substeps.warm_programs(self.inner, steps, attach) + moves, graphs)
 
-    def _run(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, outputs: Outputs) -> None:
-        """Fills in the divided rows."""
-        first = 0
-        for part in plan.parts:
-            self._run_in_turns(part, first, q, weights, cache, outputs)
-            first += part.padded_tokens * self.ranks.size
-        if not isinstance(plan.exchange, Rounds):
-            return
-        for substep, destination in zip(plan.exchange.substeps, plan.exchange.destinations, strict=True):
-            results = self._substeps.run(self.inner, substep, q, weights, cache, outputs)
-            for out in outputs:
+    def _run_rounds(self, plan: Plan, rounds: Rounds, call: Call, cache: Cache) -> None:
+        self.platform.end_graph(plan)
+        if rounds.lists_keys and (call.scores_out is not None or not call.selects):  # rows within topk need scores too
+            self.inner.run(plan, call, cache)
+        elif rounds.lists_keys:
+            list_keys(plan.visible, call.out)
+            if call.candidates_out is not None:
+                candidate_blocks(self.config).list_all(plan.visible, call.candidates_out)
+            self.platform.end_graph(plan)
+        for substep, destination in zip(rounds.substeps, rounds.destinations, strict=True):
+            results = self._substeps.run(self.inner, substep, call, cache)
+            for out in call.outputs:
                 self._substeps.deliver(plan, destination, self.ranks.gather(results.pop(0)), out)
 
-    def _run_in_turns(
-        self, part: Plan, first: int, q: torch.Tensor, weights: torch.Tensor, cache: Cache, outputs: Outputs
-    ) -> None:
+    def _run_in_turns(self, part: Plan, first: int, call: Call, cache: Cache) -> None:
         height = part.padded_tokens
-        source = self._turns(first, height, q).clamp(max=q.shape[0] - 1)
-        results = self._substeps.run(self.inner, Substep(part, source), q, weights, cache, outputs)
-        for out in outputs:
+        source = self._turns(first, height, call.q).clamp(max=call.q.shape[0] - 1)
+        results = self._substeps.run(self.inner, Substep(part, source), call, cache)
+        for out in call.outputs:
             target = out[first : first + height * self.ranks.size]
             by_rank = self.ranks.gather(results.pop(0)).unflatten(0, (-1, height))
             target.copy_(by_rank.transpose(0, 1).flatten(0, 1)[: target.shape[0]])

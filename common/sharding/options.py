@@ -11,6 +11,7 @@ from dsa_indexer.sharding.by_prefill import PrefillSharded
 from dsa_indexer.sharding.by_rows import RowSharded
 
 SHARDS = ("rows", "keys", "prefill", "prefill+keys")
+NEED_WHOLE_ROWS = ("first_keys", "recent_keys", "candidate_topk_blocks")
 MIN_SAVED_PAIRS = 1 << 24  # about 0.3 ms of an H100 at 64 heads
 
 
@@ -27,6 +28,12 @@ class ShardOptions(NamedTuple):
         for name, shards in (("interleave", ("keys", "prefill+keys")), ("min_saved_pairs", ("rows",))):
             if getattr(self, name) is not None and self.shard not in shards:
                 raise ValueError(f"{name} applies to shard={' or '.join(map(repr, shards))}, got shard={self.shard!r}")
+        for name in NEED_WHOLE_ROWS if self.shard in ("keys", "prefill+keys") else ():
+            if value := getattr(config, name):
+                raise ValueError(
+                    f"{name}={value} needs all of a request's keys on one rank, so shard must be 'rows' or 'prefill', "
+                    f"got {self.shard!r}"
+                )
         if self.min_saved_pairs is not None:
             checks.integer("min_saved_pairs", self.min_saved_pairs, 0, None)
         if self.interleave is not None:

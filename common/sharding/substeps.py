@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dsa_indexer.backend import Backend, WarmupStep
+from dsa_indexer.backend import Backend, Call, WarmupStep
 from dsa_indexer.budget import Budget
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig, decode_tokens
@@ -18,10 +18,6 @@ from dsa_indexer.planning.rows import competing_tokens
 from dsa_indexer.sharding.base import sharded_purpose
 
 HEIGHT_DIVISORS = (16, 4, 2, 1)
-
-
-Outputs = tuple[torch.Tensor, ...]
-"""What a call writes: the indices, the indices and their scores, or all the scores."""
 
 
 class Piece(NamedTuple):
@@ -153,51 +149,35 @@ class Substeps:
     def idle_task(self, parent: Plan, substep: Substep) -> Task:
         return substep, self.destination(parent, [[]], substep.plan.padded_tokens)
 
-    def run_tasks(
-        self,
-        backend: Backend,
-        parent: Plan,
-        tasks: Iterable[Task],
-        q: torch.Tensor,
-        weights: torch.Tensor,
-        cache: Cache,
-        outputs: Outputs,
-    ) -> None:
+    def run_tasks(self, backend: Backend, parent: Plan, tasks: Iterable[Task], call: Call, cache: Cache) -> None:
         for substep, destination in tasks:
-            results = self.run(backend, substep, q, weights, cache, outputs)
-            for out in outputs:
+            results = self.run(backend, substep, call, cache)
+            for out in call.outputs:
                 self.deliver(parent, destination, results.pop(0), out)
 
-    def blank(self, parent: Plan, out: torch.Tensor, scores_out: torch.Tensor | None) -> Outputs:
+    def blank(self, parent: Plan, call: Call) -> None:
         """Answers every row as padding, for tasks to fill in the others."""
         self._platform.end_graph(parent)
-        outputs = (out.fill_(-1),) if scores_out is None else (out.fill_(-1), scores_out.fill_(-torch.inf))
+        call.blank()
         self._platform.end_graph(parent)
-        return outputs
 
-    def run(
-        self,
-        backend: Backend,
-        substep: Substep,
-        q: torch.Tensor,
-        weights: torch.Tensor,
-        cache: Cache,
-        like: Outputs,
-    ) -> list[torch.Tensor]:
-        """The substep's rows of each of the outputs."""
+    def run(self, backend: Backend, substep: Substep, call: Call, cache: Cache) -> list[torch.Tensor]:
+        """The substep's rows of each of the call's outputs."""
         plan, source = substep
-        operands = []
-        for tensor in (q, weights):  # in a graph each, or there would be one for each pair of dtypes
-            operands.append(tensor.index_select(0, source))
-            self._platform.end_graph(plan)
-        results = [
-            torch.empty((plan.padded_tokens, each.shape[1]), dtype=each.dtype, device=each.device) for each in like
-        ]
-        if like[0].is_floating_point():
-            backend.scores(plan, operands[0], operands[1], cache, results[0].fill_(-torch.inf))
-        else:
-            backend.select(plan, operands[0], operands[1], cache, results[0], results[1] if like[1:] else None)
-        return results
+
+        def own_rows(tensor: torch.Tensor) -> torch.Tensor:
+            rows = tensor.index_select(0, source)
+            self._platform.end_graph(plan)  # a graph for each input, or there would be one for each pair of dtypes
+            return rows
+
+        def result(out: torch.Tensor) -> torch.Tensor:
+            return torch.empty((plan.padded_tokens, out.shape[1]), dtype=out.dtype, device=out.device)
+
+        own = call.map(own_rows, own_rows, result)
+        if not own.selects:
+            own.blank()
+        backend.run(plan, own, cache)
+        return own.outputs
 
     def deliver(self, parent: Plan, destination: Destination, result: torch.Tensor, out: torch.Tensor) -> None:
         out.index_copy_(0, destination.targets, result.index_select(0, destination.places))

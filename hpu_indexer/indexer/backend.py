@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from dsa_indexer.backend import Backend, Padding, Traits, Warmup, WarmupStep
+from dsa_indexer.backend import Backend, Call, Padding, Traits, Warmup, WarmupStep
 from dsa_indexer.budget import Budget
 from dsa_indexer.cache import Cache, split_views, write_slots
-from dsa_indexer.config import IndexerConfig
+from dsa_indexer.config import IndexerConfig, max_keys
 from dsa_indexer.hpu import gaudi
 from dsa_indexer.hpu.indexer import device_schedule, host_schedule, programs
 from dsa_indexer.hpu.indexer.buckets import Buckets, Tile
+from dsa_indexer.hpu.indexer.candidate_layers import LaterLayer, SourceLayer
 from dsa_indexer.hpu.indexer.footprint import Footprint, TileShape
 from dsa_indexer.hpu.indexer.host_schedule import Tiles
 from dsa_indexer.hpu.indexer.layer import Layer
@@ -69,7 +70,7 @@ class HpuBackend(Backend):
 
         def step(tokens: int, tiles: list[Tile], table: tuple[int, int], every_dtype: bool) -> WarmupStep:
             def prepare(plan: Plan) -> Plan:
-                schedule = host_schedule.with_lines(buckets, Tiles(tuple(tiles)), [], self.device)
+                schedule = host_schedule.with_lines(buckets, Tiles(tuple(tiles), warming=True), [], self.device)
                 return replace(plan, schedule=schedule, block_table=upload(np.zeros(table, np.int32), self.device))
 
             return WarmupStep(tokens, prepare, every_dtype)
@@ -77,15 +78,21 @@ class HpuBackend(Backend):
         # Only the copies in and out of a tile depend on the step's total and on the caller's dtypes.
         steps = [step(total, [(shape, ())], tables[0], True) for total in totals for shape in spans]
         steps += [step(total, [], table, not spans) for total in totals for table in tables[bool(spans) :]]
+        sweeps = [(shape, (span,)) for shape in spans for span in spans[shape]]
+        gathering = self._gathering_tiles() if self.config.pad else []
         steps += [
-            step(1, [(shape, (span,))], table, False)
+            step(1, [tile], table, False)
             for table in (tables if self.platform.on_gaudi else tables[:1])  # there, reading a table compiles too
-            for shape in spans
-            for span in spans[shape]
+            for tile in (*sweeps, *gathering)
         ]
+        heights = len({shape.requests * shape.rows for shape in spans})
         by_total = (1 + len(tables)) * len(set(map(buckets.tokens, totals)))  # storing, and slots
-        by_shape = len(spans) + 2 * len({shape.requests * shape.rows for shape in spans})  # open; quantise, close
-        return Warmup(steps, by_total + by_shape + sum(map(len, spans.values())) if self.traits.compiles else 0)
+        graphs = by_total + len(spans) + 2 * heights + len(sweeps)  # open; quantise, close
+        if self.config.candidate_topk_blocks is not None:
+            graphs += (3 + (self.config.candidate_topk_blocks != self.config.topk)) * heights  # each opens and closes
+            graphs += len(sweeps) + sum(span <= buckets.footprint.most_shared_keys(shape) for shape, (span,) in sweeps)
+            graphs += len({shape.requests * shape.rows for shape, _ in gathering})
+        return Warmup(steps, graphs if self.traits.compiles else 0)
 
     def scored_pairs(self, plan: Plan) -> int:
         tiles = plan.schedule.launches
@@ -132,18 +139,19 @@ class HpuBackend(Backend):
         out: torch.Tensor,
         scores_out: torch.Tensor | None,
     ) -> None:
-        tiles: Tiles = plan.schedule.launches
-        if tiles.looped:
-            shape, spans = tiles.scored[0]
-            tensors = *plan.schedule.tensors, plan.visible, plan.block_table, q, weights, *self._pages(cache)
-            self._loop.into(out, scores_out, tensors, (len(tiles.scored), shape.rows, *spans))
-        else:
-            self._layer(plan, q, weights, cache).select(out, scores_out)
-            self._runner_for(plan).flush()
+        self._run(plan, Call(q, weights, out, scores_out), cache)
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
-        self._layer(plan, q, weights, cache).scores(out)
-        self._runner_for(plan).flush()
+        self._run(plan, Call(q, weights, out), cache)
+
+    def select_as_source(self, plan: Plan, call: Call, cache: Cache) -> None:
+        self._run(plan, call, cache)
+
+    def select_among(self, plan: Plan, call: Call, cache: Cache) -> None:
+        self._run(plan, call, cache)
+
+    def scores_among(self, plan: Plan, call: Call, cache: Cache) -> None:
+        self._run(plan, call, cache)
 
     def to_slots(self, plan: Plan, indices: torch.Tensor, block_stride: int, out: torch.Tensor) -> None:
         runner, rows = self._runner_for(plan), indices.shape[0]
@@ -160,20 +168,63 @@ class HpuBackend(Backend):
         out.copy_(slots[:rows])
         runner.flush()
 
-    def _layer(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache) -> Layer:
-        runner = self._runner_for(plan)
-        runner.flush()
-        inline = plan.kind != "host" and not plan.schedule.launches.looped
-        footprint = self._inline_footprint if inline else self.buckets.footprint
-        tensors = plan.visible, plan.block_table, q, weights, *self._pages(cache)
-        return Layer(runner, self._numerics, footprint, plan.schedule, *tensors, inline=inline)
+    def _gathering_tiles(self) -> list[Tile]:
+        """A tile of each shape that can be so long that a later layer's rows gather their candidates."""
+        if self.config.candidate_topk_blocks is None:
+            return []
+        buckets, tiles = self.buckets, []
+        for shape, spans in buckets.spans.items():
+            keys = buckets.footprint.most_shared_keys(shape) + 1
+            if keys <= 2 * max_keys(self.config) + spans[0]:  # spans round a row up to less than that
+                tiles.append(buckets.tile(shape, keys))
+        return tiles
 
-    def _select_in_loop(self, tensors: Tensors, outs: Tensors, count: int, rows: int, *spans: int) -> None:
-        tile_table, *others = tensors
-        self._loop_runner.flush()
+    def _run(self, plan: Plan, call: Call, cache: Cache) -> None:
+        tiles: Tiles = plan.schedule.launches
+        pages = self._pages(cache)
+        if tiles.looped and call.selects:
+            shape, spans = tiles.scored[0]
+            lists = () if call.candidates is None else (call.candidates,)
+            tensors = *lists, *plan.schedule.tensors, plan.visible, plan.block_table, call.q, call.weights, *pages
+            constants = len(lists), len(tiles.scored), shape.rows, *spans
+            self._loop.into(call.out, call.scores_out, tensors, constants, call.candidates_out)
+            return
+        runner, inline = self._runner_for(plan), plan.kind != "host" and not tiles.looped
+        self._run_layer(runner, inline, plan.schedule, plan.visible, plan.block_table, call, pages)
+
+    def _select_in_loop(self, tensors: Tensors, outs: Tensors, lists: int, count: int, rows: int, *spans: int) -> None:
+        """The first of the `tensors` is a later layer's candidates, if `lists` is 1."""
+        tile_table, visible, block_table, q, weights, *pages = tensors[lists:]
+        others = {out.dtype: out for out in outs[1:]}
+        candidates = tensors[0] if lists else None
+        call = Call(q, weights, outs[0], others.get(torch.float32), candidates, others.get(torch.int32))
         schedule = Schedule(Tiles(((TileShape(1, rows), spans),) * count), (tile_table,))
-        Layer(self._loop_runner, self._numerics, self.buckets.footprint, schedule, *others).select(*outs)
-        self._loop_runner.flush()
+        self._run_layer(self._loop_runner, False, schedule, visible, block_table, call, tuple(pages))
+
+    def _run_layer(
+        self,
+        runner: Runner,
+        inline: bool,
+        schedule: Schedule,
+        visible: torch.Tensor,
+        block_table: torch.Tensor,
+        call: Call,
+        pages: Tensors,
+    ) -> None:
+        runner.flush()
+        footprint = self._inline_footprint if inline else self.buckets.footprint
+        arguments = runner, self._numerics, footprint, schedule, visible, block_table, call.q, call.weights
+        if call.candidates_out is not None:
+            layer: Layer = SourceLayer(call.candidates_out, *arguments, *pages, inline=inline)
+        elif call.candidates is not None:
+            layer = LaterLayer(call.candidates, *arguments, *pages, inline=inline)
+        else:
+            layer = Layer(*arguments, *pages, inline=inline)
+        if call.selects:
+            layer.select(call.out, call.scores_out)
+        else:
+            layer.scores(call.out)
+        runner.flush()
 
     def _pages(self, cache: Cache) -> Tensors:
         keys, scales = split_views(self.config, cache.tensors)  # compilers mishandle two views of one written tensor

@@ -4,12 +4,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dsa_indexer.config import IndexerConfig
+from dsa_indexer.families.candidate_blocks import candidate_blocks
 from dsa_indexer.hpu.indexer.selection import DIRECT_FACTOR
 from dsa_indexer.intmath import ceil_div, pow2_ceil, round_up
 
 PIECE_ALIGNMENT = 128
 LEAST_PIECE = 16
 PRODUCT_BYTES = 6  # in BF16, and then in FP32
+LIST_BYTES = 48  # for each entry of a row's candidate list: a selection of blocks, or the indices that gather them
+USEFUL_GATHER = 1024  # a tile leaves room for each row to gather this many candidate keys at once
+GATHERED_KEY_COST = 2  # a key that one row gathers for itself costs at least as much as this many that rows share
 
 
 class TileShape(NamedTuple):
@@ -30,9 +34,20 @@ class Footprint:
         return self.least_bytes(shape, span) <= self.budget and products <= self._room_for_products(shape, span)
 
     def least_bytes(self, shape: TileShape, span: int) -> int:
-        rows = shape.requests * shape.rows
-        scoring = 4 * rows * span + LEAST_PIECE * self._product_bytes(shape)
-        return self._held_bytes(shape, span) + max(self.query_bytes(rows), scoring, self._selection_bytes(rows, span))
+        return max(self._sweep_bytes(shape, span), self._gathering_bytes(shape.requests * shape.rows, span))
+
+    def most_shared_keys(self, shape: TileShape) -> int:
+        """Up to this many keys, a later layer scores a tile's whole spans. Beyond, its rows gather their candidates."""
+        return candidate_blocks(self.config).keys * min(shape.rows, GATHERED_KEY_COST)
+
+    def gathered_span(self, rows: int, keys: int) -> int:
+        """How many of its candidate keys each row gathers at once: an even share, in whole blocks."""
+        shape, size, span = TileShape(rows, 1), candidate_blocks(self.config).size, keys
+        while span > USEFUL_GATHER and not self.fits(shape, span):
+            span = round_up(ceil_div(span, 2), size)
+        while span > size and self._sweep_bytes(shape, span) > self.budget:
+            span = round_up(ceil_div(span, 2), size)
+        return span
 
     def piece(self, shape: TileShape, span: int) -> int:
         """How many keys' per-head products exist at once."""
@@ -46,14 +61,15 @@ class Footprint:
 
     def fits_selection(self, rows: int, span: int) -> bool:
         """As `fits`, for scores that exist already."""
-        return self._selection_bytes(rows, span) + 16 * rows * (span // self.config.page_keys) <= self.budget
+        held = 16 * rows * (span // self.config.page_keys) + self._list_bytes(rows)
+        return max(held + self._selection_bytes(rows, span), self._gathering_bytes(rows, span)) <= self.budget
 
     def query_bytes(self, rows: int) -> int:
         """Copies of q in its own dtype and in FP32, and quantisation's temporaries."""
         return rows * self.config.num_heads * (10 * self.config.head_dim + 48)
 
     def gathered_bytes(self, requests: int, span: int) -> int:
-        return requests * (span // self.config.page_keys) * (self.config.page_bytes + 16)
+        return requests * (span * (self.config.page_bytes + 16) // self.config.page_keys)
 
     def listed_block_bytes(self) -> int:
         """What scoring one block of a flat list takes: its keys, its owner's query and their products."""
@@ -63,9 +79,24 @@ class Footprint:
             operands += 4 * config.head_dim * (config.num_heads + span)
         return self.gathered_bytes(1, span) + operands + span * (8 + config.num_heads * PRODUCT_BYTES)
 
+    def _sweep_bytes(self, shape: TileShape, span: int) -> int:
+        rows = shape.requests * shape.rows
+        scoring = 4 * rows * span + LEAST_PIECE * self._product_bytes(shape)
+        return self._held_bytes(shape, span) + max(self.query_bytes(rows), scoring, self._selection_bytes(rows, span))
+
+    def _gathering_bytes(self, rows: int, span: int) -> int:
+        """What the same rows take in a layer that selects among candidate blocks."""
+        if self.config.candidate_topk_blocks is None:
+            return 0
+        return self._sweep_bytes(TileShape(rows, 1), min(span, candidate_blocks(self.config).keys, USEFUL_GATHER))
+
     def _held_bytes(self, shape: TileShape, span: int) -> int:
         rows = shape.requests * shape.rows
-        return self.gathered_bytes(shape.requests, span) + self._operand_bytes(rows) + 16 * rows * self.config.topk
+        selections = 16 * rows * self.config.topk + self._list_bytes(rows)
+        return self.gathered_bytes(shape.requests, span) + self._operand_bytes(rows) + selections
+
+    def _list_bytes(self, rows: int) -> int:
+        return rows * LIST_BYTES * (self.config.candidate_topk_blocks or 0)
 
     def _operand_bytes(self, rows: int) -> int:
         """Quantised queries, the FP32 copy that devices without an FP8 matmul make, and weights."""
@@ -79,7 +110,23 @@ class Footprint:
         return self.budget - self._held_bytes(shape, span) - 4 * shape.requests * shape.rows * span
 
     def _selection_bytes(self, rows: int, span: int) -> int:
-        """Scores with masks and a copy, for group maxima; then candidates with their labels and running counts."""
-        depth = pow2_ceil(self.config.topk)
-        candidates = min(span, DIRECT_FACTOR * depth) + depth
-        return rows * (max(15 * span if span % 8 else 11 * span, 6 * span + 36 * candidates) + 32 * depth) + 8 * span
+        config = self.config
+        keys = _merge_bytes(rows, span, config.topk, config.first_keys + config.recent_keys > 0)
+        if config.candidate_topk_blocks is None:
+            return keys
+        blocks = candidate_blocks(config)
+        maxima = span // blocks.size
+        beside_scores = (
+            rows * (5 * span + 4 * maxima),  # pooling
+            _merge_bytes(rows, maxima, blocks.most, True),
+            rows * 4 * min(span, blocks.keys),  # picking out the candidate keys
+        )
+        return max(keys, 4 * rows * span + max(beside_scores)) + 8 * rows * config.topk
+
+
+def _merge_bytes(rows: int, span: int, k: int, any_forced: bool) -> int:
+    """Scores with masks and a copy, for group maxima; then the keys that remain, with labels and running counts."""
+    depth = pow2_ceil(k)
+    remaining = min(span, DIRECT_FACTOR * depth) + depth
+    masks = 2 * (span + remaining) * any_forced
+    return rows * (max(15 * span if span % 8 else 11 * span, 6 * span + 36 * remaining) + 32 * depth + masks) + 8 * span

@@ -23,6 +23,7 @@ class Tiles(NamedTuple):
     by_block: bool = False  # whether a flat block list is scored first, as a whole
     looped: bool = False  # whether a device plan's tiles, all alike, run outside the caller's graph
     whole: bool = False  # whether one tile has all rows in order; its table then holds only each line's request
+    warming: bool = False  # whether a source layer ranks blocks in short tiles too, whose spans long ones share
 
 
 class _Run(NamedTuple):

@@ -1,6 +1,6 @@
 """Takes one layer's queries through a plan's tiles, moving data between the programs and the caller's tensors."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -56,6 +56,7 @@ class Layer:
         self._numerics = numerics
         self._footprint = footprint
         self._config = footprint.config
+        self._forced = selection.Forced(self._config.first_keys, self._config.recent_keys)
         self._schedule = schedule
         self._visible = visible
         self._block_table = block_table
@@ -72,27 +73,36 @@ class Layer:
             list_keys(self._visible, out)
             if scores_out is not None:
                 scores_out.fill_(-torch.inf)
-        block_scores = self._score_block_list() if self._tiles.by_block and tiles else None
+        block_scores = self._block_scores() if tiles else None
         for tile in tiles:
-            if self._inline and len(tile[1]) == 1 and scores_out is None:
-                self._select_span(tile, block_scores, out)
-            else:
-                self._sweep_spans(tile, block_scores, out, scores_out)
+            self._select_tile(tile, block_scores, out, scores_out)
 
     def scores(self, out: torch.Tensor) -> None:
-        block_scores = self._score_block_list() if self._tiles.by_block else None
-        for shape, spans in (*self._tiles.scored, *self._tiles.unscored):
-            rows, _, _, first_key = self._open(shape)
-            operands = self._queries(rows, shape) if block_scores is None else ()
-            parts = []
-            for span in spans:
-                parts.append(self._span_scores(operands, block_scores, shape, rows, first_key, span))
-                first_key = first_key + span
-            if parts:
-                scores = torch.cat(parts, 1)[:, : out.shape[1]]
-                scores = torch.nn.functional.pad(scores, (0, out.shape[1] - scores.shape[1]))
-                hidden = iota(out.shape[1], out)[None, :] >= rows.read(self._visible)[:, None]
-                rows.write(out, scores.masked_fill(hidden, -torch.inf))
+        block_scores = self._block_scores()
+        for tile in (*self._tiles.scored, *self._tiles.unscored):
+            self._score_tile(tile, block_scores, out)
+
+    def _select_tile(
+        self, tile: Tile, block_scores: torch.Tensor | None, out: torch.Tensor, scores_out: torch.Tensor | None
+    ) -> None:
+        if self._inline and len(tile[1]) == 1 and scores_out is None:
+            self._select_span(tile, block_scores, out)
+        else:
+            self._sweep_spans(tile, block_scores, out, scores_out)
+
+    def _score_tile(self, tile: Tile, block_scores: torch.Tensor | None, out: torch.Tensor) -> None:
+        shape, spans = tile
+        rows, _, _, first_key = self._open(shape)
+        operands = self._queries(rows, shape) if block_scores is None else ()
+        parts = []
+        for span in spans:
+            parts.append(self._span_scores(operands, block_scores, shape, rows, first_key, span))
+            first_key = first_key + span
+        if parts:
+            scores = torch.cat(parts, 1)[:, : out.shape[1]]
+            scores = torch.nn.functional.pad(scores, (0, out.shape[1] - scores.shape[1]))
+            hidden = iota(out.shape[1], out)[None, :] >= rows.read(self._visible)[:, None]
+            rows.write(out, scores.masked_fill(hidden, -torch.inf))
 
     def _select_span(self, tile: Tile, block_scores: torch.Tensor | None, out: torch.Tensor) -> None:
         """A tile's only span needs no selection so far, and keeps no scores."""
@@ -100,7 +110,8 @@ class Layer:
         rows = TileRows(self._tile_table) if self._tiles.whole else self._open(shape)[0]
         operands = self._queries(rows, shape) if block_scores is None else ()
         scores = self._span_scores(operands, block_scores, shape, rows, None, span)
-        rows.write(out, selection.best_positions(scores, rows.read(self._visible)[:, None], self._config.topk))
+        visible = rows.read(self._visible)[:, None]
+        rows.write(out, selection.best_positions(scores, visible, self._config.topk, self._forced))
 
     def _sweep_spans(
         self, tile: Tile, block_scores: torch.Tensor | None, out: torch.Tensor, scores_out: torch.Tensor | None
@@ -113,12 +124,22 @@ class Layer:
             state = best, positions, first_key, visible
             if block_scores is None:
                 best, positions, first_key = self._score(
-                    programs.sweep_span, (*state, *operands), shape, rows, first_key, span
+                    programs.sweep_span, (*state, *operands), shape, rows, first_key, span, forced=self._forced
                 )
             else:
                 best, positions, first_key = programs.select_span(
-                    *state, self._span_scores((), block_scores, shape, rows, first_key, span)
+                    *state, self._span_scores((), block_scores, shape, rows, first_key, span), self._forced
                 )
+        self._close(rows, best, positions, out, scores_out)
+
+    def _close(
+        self,
+        rows: TileRows,
+        best: torch.Tensor,
+        positions: torch.Tensor,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
+    ) -> None:
         if scores_out is not None:
             rows.write(scores_out, best)
         rows.write(out, *self._run(programs.close_tile, positions))
@@ -168,9 +189,11 @@ class Layer:
         rows: TileRows,
         first_key: torch.Tensor | None,
         span: int,
+        **constants: Any,
     ) -> Tensors:
         pages = self._gather(self._columns(self._block_table, rows, first_key, span))
-        return self._run(program, *inputs, *pages, numerics=self._numerics, piece=self._footprint.piece(shape, span))
+        piece = self._footprint.piece(shape, span)
+        return self._run(program, *inputs, *pages, numerics=self._numerics, piece=piece, **constants)
 
     def _columns(self, table: torch.Tensor, rows: TileRows, first_key: torch.Tensor | None, span: int) -> torch.Tensor:
         """The span's entries in each request's row of `table`."""
@@ -187,8 +210,10 @@ class Layer:
         flat = blocks.clamp(0, self._pages[0].shape[0] - 1).view(-1)
         return tuple(pages.index_select(0, flat).view(blocks.shape[0], -1, *pages.shape[2:]) for pages in self._pages)
 
-    def _score_block_list(self) -> torch.Tensor:
-        """FP32 [listed blocks, keys a block]: each block against the query of the request that owns it."""
+    def _block_scores(self) -> torch.Tensor | None:
+        """FP32 [listed blocks, keys a block], if the list is scored first: each against its own request's query."""
+        if not self._tiles.by_block:
+            return None
         tile_table, blocks, owners, _ = self._schedule.tensors
         requests, page_keys = self._visible.shape[0], self._config.page_keys
         q, weights = self._queries(TileRows(tile_table), TileShape(requests, 1))

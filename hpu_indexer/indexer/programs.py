@@ -51,9 +51,10 @@ def select_span(
     first_key: torch.Tensor,
     visible: torch.Tensor,
     scores: torch.Tensor,
+    forced: selection.Forced = selection.UNFORCED,
 ) -> Tensors:
     """Merges a span's scores into the selection so far."""
-    best = selection.merged(selection.Keys(best_scores, best_positions), scores, first_key, visible[:, None])
+    best = selection.merged(selection.Keys(best_scores, best_positions), scores, first_key, visible[:, None], forced)
     return *best, first_key + scores.shape[1]
 
 
@@ -65,10 +66,11 @@ def sweep_span(
     *operands: torch.Tensor,
     numerics: Numerics,
     piece: int,
+    forced: selection.Forced = selection.UNFORCED,
 ) -> Tensors:
     """Both of the above as one graph, whose scores are then a temporary and not an output that it keeps."""
     (scores,) = score_span(*operands, numerics=numerics, piece=piece)
-    return select_span(best_scores, best_positions, first_key, visible, scores)
+    return select_span(best_scores, best_positions, first_key, visible, scores, forced)
 
 
 def close_tile(best_positions: torch.Tensor) -> Tensors:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from dsa_indexer.scripts.check import (
     addressing_cases,
     attention_cases,
+    family_cases,
     layer_cases,
     scoring_cases,
     selection_cases,
@@ -27,7 +28,15 @@ from dsa_indexer.sharding.ranks import LayerRanks, on_any_rank
 
 CASES: dict[str, Callable[[Subject], None]] = {
     f"{module.__name__.rpartition('.')[2].removesuffix('_cases')}.{case.__name__}": case
-    for module in (selection_cases, scoring_cases, addressing_cases, serving_cases, attention_cases, layer_cases)
+    for module in (
+        selection_cases,
+        scoring_cases,
+        addressing_cases,
+        serving_cases,
+        family_cases,
+        attention_cases,
+        layer_cases,
+    )
     for case in module.CASES
 }
 OUT_OF_MEMORY = "out of memory: "

@@ -7,6 +7,7 @@ from dsa_indexer.families.model_config import PRESETS
 from dsa_indexer.families.screening import names_an_indexer
 
 V32 = {"model_type": "deepseek_v32", "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+BLOCKS = {"candidate_block_size": 8, "candidate_topk_blocks": 2048}
 
 
 def geometry(config):
@@ -66,7 +67,6 @@ def test_a_hub_id(tmp_path, monkeypatch):
     [
         ({"model_type": "llama"}, "'llama'.* has no indexer"),
         ({**V32, "index_kpool": 3}, r"index_topk .* must be a multiple of index_kpool \(3\), got 2048"),
-        ({**V32, "candidate_source_layer_id": 0}, r"uses candidate blocks \(candidate_source_layer_id\)"),
         ({**V32, "indexer_kv_dtype": "mxfp4"}, "uses an MXFP4 cache"),
         ({"model_type": "step5", "sparse_config": {"enabled": False}}, "its sparse_config is not enabled"),
         ({"model_type": "minicpm", "sparse_config": {"topk": 64}}, "another kind of sparse attention"),
@@ -140,6 +140,14 @@ def test_damaged_files(tmp_path):
         ({"max_scratch_mb": "512"}, "max_scratch_mb must be a number"),
         ({"max_num_batched_tokens": 3, "num_speculative_tokens": 3}, r"must hold a decode .*\(4\), got 3"),
         ({"max_num_batched_tokens": 3, "max_num_prefill_seqs": 4}, r"must hold a token for each .*\(4\), got 3"),
+        ({"first_keys": -1}, "first_keys must be between 0 and 4096, got -1"),
+        ({"first_keys": 16, "recent_keys": 2033}, r"recent_keys must be at most topk \(2048\), got 16 \+ 2033"),
+        ({"candidate_block_size": 8}, "must be given together, got 8 and None"),
+        ({**BLOCKS, "candidate_topk_blocks": 0}, "candidate_topk_blocks must be between 1 and 4096, got 0"),
+        ({**BLOCKS, "candidate_topk_blocks": 255}, r"must be at least topk \(2048\), got 8 \* 255"),
+        ({**BLOCKS, "candidate_block_size": 6, "block_size": 48}, "must be a power of two"),
+        ({**BLOCKS, "compress_ratio": 32}, r"divides block_size / compress_ratio \(4\), got 8"),
+        ({**BLOCKS, "recent_keys": 1}, "first_keys and recent_keys must be 0 with candidate blocks"),
         ({"pad": 1}, "pad must be one of"),
     ],
 )

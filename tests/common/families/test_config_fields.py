@@ -1,10 +1,12 @@
 """A field that changes selection is honoured, or refused by its name."""
 
 import json
+import pickle
 
 import pytest
 
 from dsa_indexer import IndexerConfig, sparse_layers
+from dsa_indexer.families.model_config import PRESETS
 
 GEOMETRY = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
 V32 = {"model_type": "deepseek_v32", "num_hidden_layers": 8, **GEOMETRY}
@@ -15,6 +17,7 @@ V4_FLASH = {
     **GEOMETRY,
     "index_topk": 512,
 }
+V41 = PRESETS["deepseek-v4.1"]
 
 
 def test_a_folder_wins_over_a_preset_of_its_name(tmp_path, monkeypatch):
@@ -37,10 +40,48 @@ def test_sharing_on_v4_counts_the_layers_with_an_indexer():
     assert [own for own, layer in layers.items() if layer.indices_from == own] == [2, 4, 12, 20, 28, 36]
 
 
-@pytest.mark.parametrize("field", ["index_init_tokens", "index_local_tokens", "index_some_new_rule"])
-def test_a_rule_that_is_not_supported_is_refused_by_name(field):
-    with pytest.raises(ValueError, match=field):
-        IndexerConfig.from_model({**V32, field: 16})
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({**V32, "index_some_new_rule": 16}, "index_some_new_rule"),
+        ({**V4_FLASH, "index_local_tokens": 16}, "index_local_tokens of the model counts tokens"),
+        ({**V41, "candidate_source_layer_id": 21}, "candidate_source_layer_id .* runs an indexer, got 21"),
+        ({**V41, "candidate_source_layer_id": 14}, r"must have one compression ratio, got \[1, 2\]"),
+        ({**V41, "candidate_block_size": None}, "candidate_block_size of the model must be an integer"),
+        ({**V32, "index_kpool": 4, "candidate_source_layer_id": 0, "candidate_topk_blocks": 9}, "pools or regions"),
+    ],
+)
+def test_a_rule_that_is_not_supported_is_refused_by_name(config, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        IndexerConfig.from_model(config, compress_ratio=1)
+
+
+def test_longcat_has_first_and_recent_keys_and_shares_every_other_selection():
+    own = {"index_init_tokens": 16, "index_local_tokens": 1024, "index_k_norm_type": "rms", "index_dtype": "bf16"}
+    longcat = {"architectures": ["LongcatCausalLM"], "num_layers": 2, "cli_factor": 2, **GEOMETRY, **own}
+    assert IndexerConfig.from_model(longcat) == IndexerConfig(first_keys=16, recent_keys=1024, cache_dtype="bf16")
+    assert [layer.indices_from for layer in sparse_layers(longcat).values()] == [0, 0, 2, 2]
+
+
+def candidate_fields(model, ratio):
+    config = IndexerConfig.from_model(model, compress_ratio=ratio)
+    return config.candidate_source_layer, config.candidate_topk_blocks, config.candidate_block_size
+
+
+def test_v41_has_candidates_from_its_source_layer_on():
+    assert (candidate_fields(V41, 1), candidate_fields(V41, 2)) == ((20, 2048, 8), (None, None, None))
+    layers = pickle.loads(pickle.dumps(sparse_layers(V41)))
+    assert [layer.candidates_from for layer in layers.values()] == [None] * 18 + [20] * 20
+    assert tuple(layers[25]) == (1, 24, 20)
+    assert repr(layers[25]) == "SparseLayer(compress_ratio=1, indices_from=24, keys_from=20, candidates_from=20)"
+
+
+@pytest.mark.parametrize(
+    "change", [{"num_hidden_layers": 20}, {"candidate_topk_blocks": 0}, {"candidate_source_layer_id": -1}]
+)
+def test_v41_without_a_source_layer_has_no_candidates(change):
+    assert candidate_fields({**V41, **change}, 1) == (None, None, None)
+    assert {layer.candidates_from for layer in sparse_layers({**V41, **change}).values()} == {None}
 
 
 def test_the_cache_has_the_dtype_that_the_config_names():

@@ -107,7 +107,8 @@ def test_regions_equal_step5s_kernels(seq_lens, backend):
 
 @pytest.mark.parametrize(("ratio", "block_size"), [(1, 64), (2, 128)])
 def test_v41s_writer_makes_the_same_packed_pages(ratio, block_size):
-    indexer = preset("deepseek-v4.1", "cuda", compress_ratio=ratio, block_size=block_size)
+    unrestricted = {"candidate_block_size": None, "candidate_topk_blocks": None}  # keys are stored alike
+    indexer = preset("deepseek-v4.1", "cuda", compress_ratio=ratio, block_size=block_size, **unrestricted)
     ours, theirs = (torch.zeros((2, 8704), dtype=torch.uint8)[:, :8448].unflatten(1, (64, 132)) for _ in range(2))
     plan = indexer.plan([6], [block_size + 3], torch.tensor([[1, 0]], dtype=torch.int32))
     # The norm leaves signs as they are, and a rotation by zero changes nothing.
@@ -121,6 +122,34 @@ def test_v41s_writer_makes_the_same_packed_pages(ratio, block_size):
     indexer.store(plan, signs * gains, indexer.wrap_cache(ours))
     assert theirs.any()
     assert torch.equal(ours, theirs)
+
+
+class AsIfOnGpu(torch.Tensor):
+    is_cuda = True  # vLLM asserts it
+
+
+@pytest.mark.parametrize("backend", ["reference", "hpu"])
+def test_candidate_blocks_equal_v41s_functions(backend, monkeypatch):
+    theirs = vllm("model_executor.kernels.attention.dsa.candidate_blocks")
+    monkeypatch.setattr(theirs, "has_deep_select", lambda: False)
+    indexer = preset("deepseek-v4.1", backend, compress_ratio=1, topk=16, candidate_topk_blocks=5)
+    scene = Scene(indexer, [201, 41, 17]).fill()
+    plan, blocks = scene.plan("host", [2, 2, 2]), torch.empty((6, 5), dtype=torch.int32)
+    source, later = scene.queries(6), scene.queries(6)
+    indexer.select(plan, *source, scene.cache, candidates_out=blocks)
+    indices = indexer.select(plan, *later, scene.cache, candidates=blocks)
+
+    def packed(queries):
+        """As in a prefill, a row's keys start at an offset that is no multiple of a block."""
+        scores = torch.nn.functional.pad(indexer.scores(plan, *queries, scene.cache), (3, 0))
+        return scores.nan_to_num(neginf=1e30).as_subclass(AsIfOnGpu)
+
+    starts, expected = torch.full((6,), 3, dtype=torch.int32), torch.empty_like(blocks)
+    theirs.select_candidate_blocks(packed(source), starts, starts + plan.visible, 5, 8, expected)
+    theirs.apply_candidate_mask(logits := packed(later), starts, starts + plan.visible, expected, 8)
+    assert torch.equal(blocks.sort().values, expected.sort().values)
+    assert torch.equal(indices.long(), logits[:, 3:].topk(16).indices.sort().values)
+    assert torch.equal(indexer.scores(plan, *later, scene.cache, blocks).isinf(), logits[:, 3:].isinf())
 
 
 @pytest.mark.parametrize("shard", ["prefill", "prefill+keys"])
