@@ -21,6 +21,7 @@ from dsa_indexer.scripts.bench import (
 )
 from dsa_indexer.scripts.bench.contenders import Contender
 from dsa_indexer.scripts.bench.contest import OURS, Result
+from dsa_indexer.scripts.bench.engine import suite as engine
 from dsa_indexer.scripts.bench.machine import Ceilings
 from dsa_indexer.scripts.bench.shapes import Shape
 from dsa_indexer.scripts.bench.workloads import Workload
@@ -30,7 +31,7 @@ from dsa_indexer.scripts.support.layers import MODELS
 
 HEADLINE_SUITES = ("prefill", "decode", "shared")  # the others get one turn, which keeps a whole run short
 SUITES = (*HEADLINE_SUITES, "short", "correlated", "budget", "ragged", "unequal", "v4", "patterns", "mixed")
-LONE_SUITES = {**layer_report.SUITES, "attention": attention.run}
+LONE_SUITES = {**layer_report.SUITES, "attention": attention.run, "engine": engine.run}
 HEADS = (64, 32)
 UNVARIED = "the plain shape"
 
@@ -47,14 +48,23 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         choices=(*SUITES, *host_costs.SUITES, *LONE_SUITES),
         nargs="+",
         help="default: those that time select, of which mixed needs --trace. planning and tracing time the host; "
-        "attention times SparseAttention; "
+        "attention times SparseAttention, and engine vLLM with and without the plugin; "
         "layer times a whole layer beside dense attention, and estimate gives Gaudi's estimated times for that",
     )
     for_layers = "for layer and estimate (default: %(default)s)"
     parser.add_argument("--model", choices=MODELS, nargs="+", default=list(MODELS), help=for_layers)
     parser.add_argument("--ranks", type=options.integer(1, 128), default=8, metavar="N", help=for_layers)
     parser.add_argument("--chip", choices=("gaudi2", "gaudi3"), default="gaudi2", help="for estimate (default: gaudi2)")
-    parser.add_argument("--only", default="", metavar="TEXT", help="time the shapes whose names contain TEXT")
+    parser.add_argument(
+        "--engine-args",
+        type=engine.engine_arguments,
+        default={},
+        metavar="JSON",
+        help="for engine: more arguments of vLLM's LLM, for every engine",
+    )
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="time the shapes, or engine's models, whose names contain TEXT"
+    )
     options.add_trace_options(parser, "the requests to take mixed steps from")
     parser.add_argument("--plot", metavar="FILE", help="draw the speeds, as .png, .svg or .pdf")
     options.add_force_option(parser)

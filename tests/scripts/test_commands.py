@@ -108,6 +108,8 @@ def test_bench_times_no_wrong_attention(monkeypatch):
         (["bench", "--plot", "no such folder/speed.png"], "--plot must be in a folder that exists"),
         (["bench", "--suite", "decode", "attention"], "--suite attention goes with neither"),
         (["bench", "--suite", "attention", "--only", "tied"], "in --suite, such as 'prefill"),
+        (["bench", "--suite", "engine", "--device", "cpu"], "needs vLLM and an NVIDIA GPU, got cpu"),
+        (["bench", "--suite", "engine", "--only", "V4"], "--only must be part of a model's name"),
         (["bench", "--backend", "reference"], "the reference is not built for speed"),
     ],
 )

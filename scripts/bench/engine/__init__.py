@@ -1,0 +1,1 @@
+"""`dsa-indexer bench --suite engine`."""
