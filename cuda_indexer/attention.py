@@ -9,7 +9,7 @@ from dsa_indexer.backend import AttentionBackend
 from dsa_indexer.budget import Budget
 from dsa_indexer.cuda import ops
 from dsa_indexer.cuda.target import Target
-from dsa_indexer.cuda.triton.attention import attend_kernel, fold_kernel
+from dsa_indexer.cuda.triton.attention import PART_EXTRA, attend_kernel, fold_kernel
 from dsa_indexer.cuda.triton.jit import INTERPRETED, launching
 from dsa_indexer.cuda.triton.quantize import as_bytes
 from dsa_indexer.intmath import ceil_div, pow2_ceil
@@ -17,17 +17,16 @@ from dsa_indexer.latent_format import AttentionShape
 
 DTYPES = (torch.bfloat16, torch.float16)
 MOST_LATENT, MOST_ROPE = 512, 64  # wider tiles would not fit the smaller GPUs' shared memory
-SEGMENT = 256
-SPLIT_PROGRAMS = 2  # for each multiprocessor; a step with fewer gives each segment a program
+BLOCK = 64
+FOLD_WARPS = 4
+PROGRAMS = 2  # that a multiprocessor holds
 
 
 class Tile(NamedTuple):
     heads: int
-    slots: int
     warps: int
     stages: int
-    keys_first: bool = False
-    flat: bool = True
+    registers: int | None = None
 
 
 def serves(shape: AttentionShape) -> bool:
@@ -36,29 +35,30 @@ def serves(shape: AttentionShape) -> bool:
 
 def choose_tile(heads: int, quantised: bool, target: Target) -> Tile:
     if INTERPRETED:
-        return Tile(max(pow2_ceil(heads), 16), SEGMENT // 2, 4, 1)
-    return Tile(16, 32, 4, 2)
+        return Tile(max(pow2_ceil(heads), 16), 4, 1)
+    return Tile(16, 4, 1 if quantised else 2)
 
 
 class TritonAttention:
-    """Takes the queries' two parts apart, as vLLM has them."""
+    """Takes the queries' two parts apart, as vLLM has them. Each row of slots is contiguous."""
 
     def __init__(self, shape: AttentionShape, topk: int, target: Target, budget: Budget) -> None:
         self._shape, self._target, self._budget = shape, target, budget
-        self._segments = ceil_div(topk, SEGMENT)
+        self._blocks = ceil_div(topk, BLOCK)
         self._vector = math.gcd(shape.latent_dim, shape.rope_dim, 8)
         latent_padded = max(pow2_ceil(shape.latent_dim), 16)
-        self._part_bytes = 4 * shape.num_heads * self._segments * (latent_padded + 4)
+        self._part_bytes = 2 * shape.num_heads * self._blocks * (latent_padded + PART_EXTRA)
         self._tiles = [choose_tile(shape.num_heads, quantised, target) for quantised in (False, True)]
         self._sizes = {
             "HEADS": shape.num_heads,
             "LATENT": shape.latent_dim,
             "LATENT_PADDED": latent_padded,
-            "TOPK": topk,
-            "SEGMENT": SEGMENT,
+            "BLOCKS": self._blocks,
             "VECTOR": self._vector,
         }
         self._more_sizes = {
+            "BLOCK": BLOCK,
+            "TOPK": topk,
             "TOPK_PADDED": pow2_ceil(topk),
             "ROPE": shape.rope_dim,
             "ROPE_PADDED": max(pow2_ceil(max(shape.rope_dim, 1)), 16),
@@ -82,13 +82,14 @@ class TritonAttention:
         shape, rows, vector = self._shape, q.shape[0], self._vector
         tile, scratch = self._tiles[latents.dtype not in DTYPES], self._budget.scratch.take()
         programs = rows * ceil_div(shape.num_heads, tile.heads)
-        is_few = programs <= SPLIT_PROGRAMS * self._target.multiprocessors
-        segments = self._segments if is_few and rows * self._part_bytes <= scratch.numel() else 1
-        parts = scratch[: scratch.numel() // 4 * 4].view(torch.float32)
-        lse = (0, parts, 0, 0) if lse_out is None else (1, lse_out, *lse_out.stride())
+        spread = min(PROGRAMS * self._target.multiprocessors // programs, self._blocks)
+        if spread < 2 or rows * self._part_bytes > scratch.numel():
+            spread = 1
+        parts, no_lse = (scratch[:16].view(dtype) for dtype in (q.dtype, torch.float32))  # for their address and type
+        lse = (0, no_lse, 0, 0) if lse_out is None else (1, lse_out, *lse_out.stride())
         outputs = (parts, out, out.stride(0) // vector, out.stride(1) // vector, *lse)
         with launching(q.device):
-            attend_kernel[(programs, segments)](
+            attend_kernel[(programs, spread)](
                 q,
                 q.stride(0) // vector,
                 q.stride(1) // vector,
@@ -96,24 +97,24 @@ class TritonAttention:
                 q_rotary.stride(0) // vector,
                 q_rotary.stride(1) // vector,
                 as_bytes(latents),
-                *latents.stride(),
                 min(latents.shape[0], 2**31 - 1),
                 slots,
-                *slots.stride(),
+                slots.stride(0),
                 shape.scale * math.log2(math.e),
                 *outputs,
                 **self._sizes,
                 **self._more_sizes,
                 TILE_HEADS=tile.heads,
-                BLOCK=tile.slots,
+                ROW_STRIDE=latents.stride(0),
+                COLUMN_STRIDE=latents.stride(1),
                 PACKED=latents.dtype == torch.uint8,
-                KEYS_FIRST=tile.keys_first,
-                FLAT=tile.flat,
+                PREFETCHES=tile.stages > 1,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
+                maxnreg=tile.registers,
             )
-            if segments > 1:
-                fold_kernel[(rows, shape.num_heads)](*outputs, **self._sizes)
+            if spread > 1:
+                fold_kernel[(rows, shape.num_heads)](*outputs, **self._sizes, num_warps=FOLD_WARPS)
 
 
 class CudaAttention(AttentionBackend):
@@ -145,7 +146,7 @@ class CudaAttention(AttentionBackend):
             raise ValueError(f"uint8 latents must have contiguous rows on 4 bytes, got strides {latents.stride()}")
         kernels, latent = self._kernels, self._shape.latent_dim
         q_rotary = q[..., latent:] if self._shape.rope_dim else q
-        if kernels.takes(q) and kernels.takes(q_rotary) and kernels.takes(out):
+        if kernels.takes(q) and kernels.takes(q_rotary) and kernels.takes(out) and slots.stride(1) == 1:
             return kernels.attend(q, q_rotary, latents, slots, out, lse_out)
         height = max(min(self._budget.bytes // 16, 1 << 22) // q[0].nbytes, 1)  # the copies lie beside the scratch
         for first in range(0, len(q), height):
@@ -153,5 +154,12 @@ class CudaAttention(AttentionBackend):
             own_q, own_rotary, own_out = (
                 x[rows].clone(memory_format=torch.contiguous_format) for x in (q, q_rotary, out)
             )
-            kernels.attend(own_q, own_rotary, latents, slots[rows], own_out, None if lse_out is None else lse_out[rows])
+            kernels.attend(
+                own_q,
+                own_rotary,
+                latents,
+                slots[rows].contiguous(),
+                own_out,
+                None if lse_out is None else lse_out[rows],
+            )
             out[rows] = own_out

@@ -1,5 +1,6 @@
 """The CUDA back end's side of the back-end protocol."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from dsa_indexer.cuda import ops, target
 from dsa_indexer.cuda.choice import create_pipeline
 from dsa_indexer.cuda.hopper.pipeline import HopperPipeline
 from dsa_indexer.cuda.pipeline import Operands
+from dsa_indexer.cuda.scheduling import Launch
 from dsa_indexer.cuda.triton import jit, planning
 from dsa_indexer.planning.plan import DeviceStep, HostStep, Plan, Schedule, Step
 from dsa_indexer.platforms import Platform
@@ -39,6 +41,17 @@ class CudaBackend(Backend):
         if isinstance(step, DeviceStep):
             return Schedule(scheduler.for_bounds(step.num_tokens, step.max_keys, step.max_query_len))
         return Schedule(scheduler.for_bounds(step.visible.shape[0], step.max_keys, 1))
+
+    def find_shared_pages(self, plan: Plan) -> Plan:
+        launches, rows = plan.schedule.launches, (plan.request_ids, plan.visible, plan.block_table)
+        jobs = [plan.visible.new_empty(words) for words in self._pipeline.job_words(launches)]
+        if not jobs:
+            return plan
+        if torch.compiler.is_compiling():
+            ops.list_jobs(self._operator_name, _numbers(launches), list(rows), jobs)
+        else:
+            self._pipeline.list_jobs(launches, rows, jobs)
+        return replace(plan, schedule=Schedule(launches, tuple(jobs)))
 
     def warmup(self, token_totals: list[int]) -> Warmup:
         launches = self._pipeline.warmup_launches()
@@ -81,12 +94,18 @@ class CudaBackend(Backend):
 
 def _operands(plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache) -> Operands:
     request_ids, visible, _, decoding = plan.rows
-    return Operands(q, weights, request_ids, visible, decoding, plan.block_table, cache.keys, cache.scales)
+    return Operands(
+        q, weights, request_ids, visible, decoding, plan.block_table, cache.keys, cache.scales, plan.schedule.tensors
+    )
 
 
 def _flattened(
     plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache
 ) -> tuple[list[int], list[Any], list[torch.Tensor]]:
     """As the custom operators take them."""
-    launches = [number for launch in plan.schedule.launches for number in launch]
-    return launches, list(_operands(plan, q, weights, cache)[:-2]), list(cache.tensors)
+    *inputs, _, _, jobs = _operands(plan, q, weights, cache)
+    return _numbers(plan.schedule.launches), [*inputs, *jobs], list(cache.tensors)
+
+
+def _numbers(launches: tuple[Launch, ...]) -> list[int]:
+    return [number for launch in launches for number in launch]

@@ -53,10 +53,20 @@ def scores(
 def _unflattened(
     pipeline: Pipeline, launches: list[int], inputs: list[torch.Tensor], cache: list[torch.Tensor]
 ) -> tuple[list[Launch], Operands]:
-    """`inputs` are the `Operands` that precede the cache's."""
+    """`inputs` are the `Operands` but for the cache's."""
+    before = Operands._fields.index("keys")
+    views = split_views(pipeline.config, tuple(cache))
+    return _launches(launches), Operands._make((*inputs[:before], *views, inputs[before:]))
+
+
+def _launches(numbers: list[int]) -> list[Launch]:
     size = len(Launch._fields)
-    chunks = [Launch(*launches[first : first + size]) for first in range(0, len(launches), size)]
-    return chunks, Operands._make((*inputs, *split_views(pipeline.config, tuple(cache))))
+    return [Launch(*numbers[first : first + size]) for first in range(0, len(numbers), size)]
+
+
+@torch.library.custom_op("dsa_indexer::list_jobs", mutates_args=("jobs",))
+def list_jobs(name: str, launches: list[int], rows: list[torch.Tensor], jobs: list[torch.Tensor]) -> None:
+    _pipelines[name].list_jobs(_launches(launches), tuple(rows), jobs)
 
 
 @torch.library.custom_op("dsa_indexer::to_slots", mutates_args=())

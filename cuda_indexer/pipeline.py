@@ -1,7 +1,7 @@
 """What the back end asks of a set of kernels. It takes plain tensors, so that it can stand behind custom operators."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,6 +24,10 @@ class Operands(NamedTuple):
     block_table: torch.Tensor
     keys: torch.Tensor
     scales: torch.Tensor | None
+    jobs: Sequence[torch.Tensor] = ()  # from `Pipeline.list_jobs`, if the plan has them
+
+
+RowTensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # `request_ids`, `visible` and `block_table`
 
 
 def pad_results(first_row: int, out: torch.Tensor, scores_out: torch.Tensor | None) -> None:
@@ -50,6 +54,13 @@ class Pipeline(ABC):
     @abstractmethod
     def warmup_kernels(self) -> int:
         """How many those are."""
+
+    def job_words(self, launches: Iterable[Launch]) -> list[int]:
+        """The sizes of the int32 tensors that `list_jobs` fills, for kernels that score a shared page once."""
+        return []
+
+    def list_jobs(self, launches: Iterable[Launch], rows: RowTensors, jobs: Sequence[torch.Tensor]) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def store(self, k: torch.Tensor, key_slots: torch.Tensor, keys: torch.Tensor, scales: torch.Tensor | None) -> None:

@@ -1,7 +1,7 @@
 """Launches a layer's kernels. It passes bare addresses, since making a view costs as much as a launch."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,11 +10,11 @@ from dsa_indexer.budget import Budget
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.cuda.hopper.quantization.launch import Quantizer
 from dsa_indexer.cuda.hopper.runtime.build import Grid
-from dsa_indexer.cuda.hopper.scoring.launch import Scorer
+from dsa_indexer.cuda.hopper.scoring.launch import Scorer, Window
 from dsa_indexer.cuda.hopper.selection import grids
 from dsa_indexer.cuda.hopper.selection import launch as selection
 from dsa_indexer.cuda.hopper.selection.grids import HopperSelector
-from dsa_indexer.cuda.pipeline import Operands, Pipeline, pad_results
+from dsa_indexer.cuda.pipeline import Operands, Pipeline, RowTensors, pad_results
 from dsa_indexer.cuda.scheduling import Launch, Scheduler
 from dsa_indexer.cuda.target import Target
 from dsa_indexer.cuda.triton.jit import note_compiled
@@ -29,7 +29,7 @@ class HopperPipeline(Pipeline):
         super().__init__(config, device, Scheduler(config, self._selector, budget), budget)
         self.detail = f"Hopper kernels on {target.name}, FP8 tensor cores"
         self._multiprocessors = target.multiprocessors
-        self._quantizer, self.scorer = Quantizer(config), Scorer(config, target.multiprocessors)
+        self._quantizer, self.scorer = Quantizer(config), Scorer(config, device, target.multiprocessors)
         self.builds = self._quantizer.build, self.scorer.build, selection.BUILD
         self._layout = functools.lru_cache(maxsize=1024)(self._row_layout)
         self._selection_grid = functools.lru_cache(maxsize=1024)(self._choose_selection_grid)
@@ -39,6 +39,15 @@ class HopperPipeline(Pipeline):
 
     def warmup_kernels(self) -> int:
         return sum(len(build.kernels) for build in self.builds) + 1  # and Triton's, for slots
+
+    def job_words(self, launches: Iterable[Launch]) -> list[int]:
+        return [words for *_, words in self.scorer.job_lists(launches)]
+
+    def list_jobs(self, launches: Iterable[Launch], rows: RowTensors, jobs: Sequence[torch.Tensor]) -> None:
+        launcher = self._launcher
+        with launcher:
+            for (launch, piece, _), own in zip(self.scorer.job_lists(launches), jobs, strict=True):
+                self.scorer.list_jobs(launcher, rows, launch, piece, own)
 
     def store(self, k: torch.Tensor, key_slots: torch.Tensor, keys: torch.Tensor, scales: torch.Tensor | None) -> None:
         assert scales is not None
@@ -57,6 +66,10 @@ class HopperPipeline(Pipeline):
         else:
             kernel, unscored = selection.SELECT_WITH_SCORES, 0
             scores_address, scores_strides = scores_out.data_ptr(), (scores_out.stride(0), scores_out.stride(1))
+        listed = {}
+        if step.jobs and scores_out is None:  # they pass over the rows within top-k
+            starts = (launch.first_row + piece.first for launch, piece, _ in self.scorer.job_lists(launches))
+            listed = dict(zip(starts, step.jobs, strict=True))
         with launcher:
             for launch in launches:
                 first_row, stop_row, keys, window = launch[:4]
@@ -70,7 +83,8 @@ class HopperPipeline(Pipeline):
                 for first_key in range(0, keys, window) if scored else (0,):
                     span = first_key, min(first_key + window, keys)
                     if scored:  # directly before selection, which then reads `visible` without waiting
-                        self.scorer.score(launcher, step, launch, queries, span, unscored, scores, stride, sample_start)
+                        own = Window(*span, unscored, scores, stride, sample_start)
+                        self.scorer.score(launcher, step, launch, queries, own, listed)
                     arguments = selection.Arguments(
                         scores,
                         step.visible.data_ptr() + 4 * first_row,
@@ -102,7 +116,9 @@ class HopperPipeline(Pipeline):
                 if keys:
                     rows, own_out = stop_row - first_row, out[first_row].data_ptr()
                     queries = self._quantizer.queries(launcher, step.q, step.weights, first_row, rows, scratch)
-                    self.scorer.score(launcher, step, launch, queries, (0, keys), 0, own_out, out.stride(0), 0)
+                    self.scorer.score(
+                        launcher, step, launch, queries, Window(0, keys, 0, own_out, out.stride(0), 0), {}
+                    )
 
     @functools.cached_property
     def _launcher(self) -> "Launcher":

@@ -1,8 +1,8 @@
-// Scores rows of which few share a request, where the time goes on reading keys. It gives general.cuh's bits.
+// Scores decodes, whose time goes mostly on reading keys. It gives general.cuh's bits.
 //
-// Each block takes an equal share of the keys, and holds the queries that see them. Each warp streams 16 keys at a time
-// through a ring of its own, so no warp waits for another's memory. The keys are the first that the L2 cache evicts,
-// which leaves it to the scores.
+// Each block works through its list from jobs.cuh, and holds the queries of the rows that share a job's keys. Each warp
+// streams 16 keys at a time through a ring of its own, so no warp waits for another's memory. The keys are the first
+// that the L2 cache evicts, which leaves it to the scores.
 
 #pragma once
 
@@ -13,46 +13,50 @@
 #include "include/ptx/wgmma.cuh"
 #include "include/shared_size.cuh"
 #include "include/warps.cuh"
+#include "scoring/jobs.cuh"
 #include "scoring/launch.cuh"  // generated from launch.py
 #include "scoring/rows.cuh"
 
 namespace scoring::decode {
 
-constexpr int WARPS = DECODE_THREADS / 32, STEP_KEYS = WARPS * WARP_KEYS;
 constexpr int DEPTH = 2;  // of a warp's ring; a deeper one only lengthens the memory's queues
-constexpr int TILE_VECTORS = 64, TILE_TOKENS = TILE_VECTORS / HEADS, HELD_TOKENS = HELD_VECTORS / HEADS;
-static_assert(WARPS % 4 == 0 && WARP_KEYS == 16, "a warpgroup multiplies 64 keys");
+constexpr int LAUNCH_STEPS = 3;  // selection takes this long to start
+static_assert(DECODE_WARPS % 4 == 0 && WARP_KEYS == 16, "a warpgroup multiplies 64 keys");
 
-// Adjacent rows of a request are scored together, in the steps of the last, which sees the most keys.
-struct alignas(16) Row {
-  int end, request, steps_before, steps;
+struct alignas(16) Token {
+  float* scores;
+  int end;
 };
 
 struct Shared {
   uint8_t queries[HELD_VECTORS * DIM];
-  uint8_t keys[WARPS][DEPTH][WARP_KEYS * DIM];
-  float scales[WARPS][DEPTH][WARP_KEYS];
+  uint8_t keys[DECODE_WARPS][DEPTH][WARP_KEYS * DIM];
+  float scales[DECODE_WARPS][DEPTH][WARP_KEYS];
   float weights[HELD_VECTORS];
-  Row rows[DECODE_THREADS];
-  Mbarrier filled[WARPS][DEPTH];
-  int warp_sums[32];
+  Token tokens[HELD_VECTORS / TILE_VECTORS][2];  // for each half of a tile
+  Mbarrier filled[DECODE_WARPS][DEPTH];
 };
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
 // A thread copies 16 bytes of each tile. The columns are dealt so that lane i of each four receives the products of
 // chain i: the even or the odd of 32 heads, as general.cuh adds them up.
-DEVICE void fetch_queries(const Arguments& args, int first_row, int rows) {
+DEVICE void fetch_queries(const Arguments& args, const int* rows, int count) {
   static_assert(16 * DECODE_THREADS == TILE_VECTORS * DIM);
   const int own = threadIdx.x / 8, chunk = threadIdx.x % 8, chain = own / 32 * 2 + own % 2, link = own % 32 / 2;
   const int column = link / 2 * 8 + chain * 2 + link % 2;
-  const uint8_t* q = args.q + (first_row * HEADS * DIM + 16 * threadIdx.x);
-  const float* weights = args.weights + (first_row * HEADS + own);
-#pragma unroll
-  for (int vector = 0; vector < HELD_VECTORS; vector += TILE_VECTORS) {
-    if (vector + own >= rows * HEADS) break;
-    cp_async_16(shared().queries + (vector + column) * DIM + 16 * (chunk ^ column % 8), q + vector * DIM);
-    if (chunk == 0) cp_async_4(&shared().weights[vector + 16 * chain + link], weights + vector);
+  const int listed = rows[min(lane_index(), count - 1)];
+#pragma unroll 1
+  for (int tile = 0; tile * TILE_TOKENS < count; ++tile) {
+    const int token = tile * TILE_TOKENS + own / HEADS, vector = tile * TILE_VECTORS;
+    const int source = __shfl_sync(ALL_LANES, listed, token) * HEADS + own % HEADS;
+    cp_async_16(shared().queries + (vector + column) * DIM + 16 * (chunk ^ column % 8), args.q + source * DIM + 16 * chunk);
+    if (chunk == 0) cp_async_4(&shared().weights[vector + link / 4 * 16 + 4 * chain + link % 4], args.weights + source);
+  }
+  if (threadIdx.x < HELD_TOKENS) {
+    Token* halves = shared().tokens[0] + threadIdx.x * 2 / TILE_TOKENS;
+    halves[0] = {args.out + listed * args.out_stride, threadIdx.x < count ? scored_keys(args, listed) : 0};
+    if (TILE_TOKENS == 1) halves[1] = {};
   }
 }
 
@@ -92,41 +96,35 @@ DEVICE void take_keys(uint32_t (&keys)[4][4], const uint8_t* stored) {
   }
 }
 
-// Scores a warp's keys, of which the lane writes `key`, against each tile of the queries.
-DEVICE void score_tiles(const Arguments& args, const uint32_t (&keys)[4][4], float scale, int key, int first_row,
-                        int stop_row) {
-  const int lane = lane_index(), token = lane % 4 / 2, to_sample = distance_to_sample(args, key);
-#pragma unroll 1
-  for (int vector = 0, row = first_row; row < stop_row; vector += TILE_VECTORS, row += TILE_TOKENS) {
-    float products[32], chains[2] = {};
-    wgmma_async(products, keys, shared().queries + vector * DIM);
-    alignas(16) float weights[16];
+// Scores a warp's keys, of which the lane writes `key`, against a tile of the queries.
+DEVICE void score_tile(const uint32_t (&keys)[4][4], float scale, int key, int to_sample, int tile) {
+  const int lane = lane_index();
+  float products[32], chains[2] = {};
+  wgmma_async(products, keys, shared().queries + tile * TILE_VECTORS * DIM);
+  alignas(16) float weights[16];
 #pragma unroll
-    for (int i = 0; i < 16; i += 4)
-      *reinterpret_cast<float4*>(weights + i) =
-          *reinterpret_cast<const float4*>(&shared().weights[vector + lane % 4 * 16 + i]);
-    const int end = shared().rows[min(row + token, stop_row - 1)].end;
-    float* out = opaque(args.out + (row + token) * args.out_stride + key);
-    wgmma_wait<0>(products);
+  for (int i = 0; i < 16; i += 4)
+    *reinterpret_cast<float4*>(weights + i) =
+        *reinterpret_cast<const float4*>(&shared().weights[tile * TILE_VECTORS + 4 * i + lane % 4 * 4]);
+  const Token token = shared().tokens[tile][lane % 4 / 2];
+  float* out = opaque(token.scores + key);
+  wgmma_wait<0>(products);
 #pragma unroll
-    for (int i = 0; i < 32; ++i)
-      chains[i / 2 % 2] = fmaf(relu(products[i]), weights[i / 4 * 2 + i % 2], chains[i / 2 % 2]);
-    float sum = (lane % 2 ? chains[1] : chains[0]) + __shfl_xor_sync(ALL_LANES, lane % 2 ? chains[0] : chains[1], 1);
-    if (TILE_TOKENS == 1) sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-    const bool real = token < TILE_TOKENS & row + token < stop_row & key < end;
-    if (real) *out = sum * scale;
-    if (real & to_sample != 0) out[to_sample] = sum * scale;
-  }
+  for (int i = 0; i < 32; ++i)
+    chains[i / 2 % 2] = fmaf(relu(products[i]), weights[i / 4 * 2 + i % 2], chains[i / 2 % 2]);
+  float sum = (lane % 2 ? chains[1] : chains[0]) + __shfl_xor_sync(ALL_LANES, lane % 2 ? chains[0] : chains[1], 1);
+  if (TILE_TOKENS == 1) sum += __shfl_xor_sync(ALL_LANES, sum, 2);
+  if (key < token.end) *out = sum * scale;
+  if (key < token.end & to_sample != 0) out[to_sample] = sum * scale;
 }
 
-// Scores `steps` of the keys that `last` sees, from `first_step`. The ring has taken `turns` steps before.
-DEVICE void score_rows(const Arguments& args, int first_row, int stop_row, Row last, int first_step, int steps,
-                       uint32_t turns) {
-  const int warp = warp_index(), lane = lane_index(), first_key = first_step * STEP_KEYS + warp * WARP_KEYS;
-  const int* table = args.block_table + last.request * args.table_width;
+// Takes `job.steps` of keys past `count` rows. The ring has taken `turns` steps before.
+DEVICE void score_rows(const Arguments& args, const Job& job, const int* rows, int count, uint32_t turns, bool is_last) {
+  const int warp = warp_index(), lane = lane_index(), first_key = job.first_step * STEP_KEYS + warp * WARP_KEYS;
+  const int* table = args.block_table + job.request * args.table_width;
   // Each lane fetches one step in 32, and looks its page up well before. Past the row's end, it takes the last keys.
   const auto position = [&](int step) {
-    return uint32_t(args.first_key + min(first_key + (step + lane) * STEP_KEYS, (last.end - 1) & -WARP_KEYS));
+    return uint32_t(args.first_key + min(first_key + (step + lane) * STEP_KEYS, (job.end - 1) & -WARP_KEYS));
   };
   uint32_t next_page, next_offset;
   const auto look_up = [&](int step) {
@@ -138,24 +136,28 @@ DEVICE void score_rows(const Arguments& args, int first_row, int stop_row, Row l
     if (step % 32 == 0) place = locate(args, next_page, next_offset);
     if (step % 32 == 16) look_up(step + 16);
     __syncwarp();
-    if (step < steps && step % 32 == lane) fetch_keys(place, warp, (turns + step) % DEPTH);
+    if (step < job.steps && step % 32 == lane) fetch_keys(place, warp, (turns + step) % DEPTH);
   };
   __syncthreads();
-  fetch_queries(args, first_row, stop_row - first_row);
+  fetch_queries(args, rows, count);
 #pragma unroll
   for (int step = 0; step < DEPTH; ++step) fetch(step);
   cp_async_wait_all();
   fence_proxy_async();
   __syncthreads();
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
+  for (int step = 0; step < job.steps; ++step) {
     const int stage = (turns + step) % DEPTH, own = lane / 4 + lane % 2 * 8;
     shared().filled[warp][stage].wait((turns + step) / DEPTH % 2);
     const float scale = shared().scales[warp][stage][own];
     uint32_t keys[4][4];
     take_keys(keys, shared().keys[warp][stage]);
-    score_tiles(args, keys, scale, first_key + step * STEP_KEYS + own, first_row, stop_row);
+    const int key = first_key + step * STEP_KEYS + own, to_sample = distance_to_sample(args, key);
+    score_tile(keys, scale, key, to_sample, 0);
     fetch(step + DEPTH);  // no sooner: a copy can overtake reads whose results have not been used
+    if (is_last && step + LAUNCH_STEPS >= job.steps) pdl_trigger();
+#pragma unroll 1
+    for (int tile = 1; tile * TILE_TOKENS < count; ++tile) score_tile(keys, scale, key, to_sample, tile);
   }
 }
 
@@ -163,36 +165,33 @@ DEVICE void score_rows(const Arguments& args, int first_row, int stop_row, Row l
 
 EXPORT_SHARED_SIZE(score_decodes, scoring::decode::Shared);
 
-// It takes a row for each thread at most, and pages of a multiple of WARP_KEYS that start on 16 bytes. Its registers
-// leave room for a block of selection.
+// It takes pages of a multiple of WARP_KEYS that start on 16 bytes. Its registers leave room for a block of selection.
 KERNEL_WITHIN(96) score_decodes(const scoring::Arguments args) {
   using namespace scoring;
   using namespace decode;
   if (lane_index() < DEPTH) shared().filled[threadIdx.x / 32][lane_index()].init(1);
   fence_proxy_async();
-  pdl_wait_and_trigger();
+  pdl_wait();
   prefetch_table(args);
-  const int row = threadIdx.x, end = scored_keys(args, row), next_end = scored_keys(args, row + 1);
-  const int request = args.request_ids[min(row, args.rows - 1)];
-  const int next_request = args.request_ids[min(row + 1, args.rows - 1)];
-  const bool is_last = request != next_request || next_end < end;
-  const int steps = is_last ? ceil_div(end, STEP_KEYS) : 0;
-  const Prefix prefix = prefix_in_block(steps, shared().warp_sums);
-  shared().rows[row] = {end, request, prefix.before, steps};
-  const int from = share_start(prefix.total, blockIdx.x), to = share_start(prefix.total, blockIdx.x + 1);
-  if (from == to) return;
+  if (threadIdx.x < 32 && 32 * threadIdx.x < args.rows) prefetch_l2(sorted_rows(args) + 32 * threadIdx.x);
   uint32_t turns = 0;
+  int place = blockIdx.x;
 #pragma unroll 1
-  for (int last_row = uniform(__syncthreads_count(prefix.before + steps <= from)), done = from; done < to; ++last_row) {
-    const Row last = shared().rows[last_row];
-    if (!last.steps) continue;
-    int first_row = last_row;
-    while (first_row && shared().rows[first_row - 1].end && !shared().rows[first_row - 1].steps) --first_row;
-    const int stop = min(last.steps_before + last.steps, to);
+  do {
+    const Job job = listed_jobs(args)[place];
+    const int stop_turn = uniform(job.stop_turn);
+    place = uniform(job.next);
 #pragma unroll 1
-    for (; first_row <= last_row; first_row += HELD_TOKENS, turns += stop - done)
-      score_rows(args, first_row, min(first_row + HELD_TOKENS, last_row + 1), last, done - last.steps_before,
-                 stop - done, turns);
-    done = stop;
-  }
+    for (int turn = uniform(job.first_turn); turn < stop_turn;) {
+      const bool one_pass = job.rows <= HELD_TOKENS;  // which spares the divisions
+      const int pass = one_pass ? 0 : turn / job.steps, each = one_pass ? job.rows : pass_rows(job.rows);
+      const int skipped = turn - pass * job.steps;
+      Job own = job;
+      own.first_step += skipped, own.steps = uniform(min(job.steps - skipped, stop_turn - turn));
+      turn += own.steps;
+      score_rows(args, own, sorted_rows(args) + job.first + pass * each, uniform(min(each, job.rows - pass * each)), turns,
+                 !place && turn == stop_turn);
+      turns += own.steps;
+    }
+  } while (place);
 }

@@ -1,12 +1,15 @@
 """Defines and launches the kernels of scoring.cu."""
 
 import functools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+import torch
 
 from dsa_indexer.config import IndexerConfig, decode_tokens
 from dsa_indexer.cuda.hopper.runtime.build import Build, Grid, Int32, Int64, Kernel
 from dsa_indexer.cuda.hopper.selection.launch import SAMPLE_STRIDE
-from dsa_indexer.cuda.pipeline import Operands
+from dsa_indexer.cuda.pipeline import Operands, RowTensors
 from dsa_indexer.cuda.scheduling import Launch
 
 if TYPE_CHECKING:
@@ -16,7 +19,8 @@ HEAD_COUNTS, HEAD_DIM = (32, 64), 128
 GENERAL_THREADS, DECODE_THREADS = 384, 512
 MOST_ROWS = 32768  # in one launch of the general kernel
 WARP_KEYS = 16  # that a warp of the decode kernel copies at once, from one page
-HELD_VECTORS = 256  # a request's tokens times heads, for one pass of the decode kernel over its keys
+HELD_VECTORS = 512  # tokens times heads, for one pass of the decode kernel over their keys
+JOB_WORDS = 12
 
 
 class Arguments(NamedTuple):
@@ -28,6 +32,8 @@ class Arguments(NamedTuple):
     keys: Annotated[int, "const uint8_t*"]
     scales: Annotated[int, "const float*"]
     out: Annotated[int, "float*"]  # [row, key - first_key]
+    jobs: Annotated[int, "int*"]  # which LIST_JOBS writes, and SCORE_DECODES reads
+    tickets: Annotated[int, "int*"]  # LIST_JOBS counts its finished blocks here, and leaves 0
     table_size: Int64
     table_width: Int64
     key_page_stride: Int64
@@ -40,11 +46,13 @@ class Arguments(NamedTuple):
     stop_key: Int32
     unscored: Int32  # rows that see no more keys than this are passed over
     sample_start: Int32  # from a row's first score; 0 if no sample is wanted
+    blocks: Int32  # that the jobs are dealt to
 
 
 SCORE_KEYS = Kernel("score_keys", Arguments)
 # With all the shared memory, selection's blocks can start beside this kernel's and wait there.
 SCORE_DECODES = Kernel("score_decodes", Arguments, full_carveout=True)
+LIST_JOBS = Kernel("list_jobs", Arguments)
 
 
 @functools.cache
@@ -57,25 +65,72 @@ def build(heads: int) -> Build:
         "MOST_ROWS": MOST_ROWS,
         "WARP_KEYS": WARP_KEYS,
         "HELD_VECTORS": HELD_VECTORS,
+        "JOB_WORDS": JOB_WORDS,
         "SAMPLE_STRIDE": SAMPLE_STRIDE,
     }
-    return Build("scoring", constants, (SCORE_KEYS, SCORE_DECODES))
+    return Build("scoring", constants, (SCORE_KEYS, SCORE_DECODES, LIST_JOBS))
 
 
-class Choice(NamedTuple):
-    kernel: Kernel
-    grid: Grid
-    most_rows: int
+class Piece(NamedTuple):
+    """The rows of one launch of a scorer, within their chunk."""
+
+    first: int
+    rows: int
+    decodes: bool
+
+
+class Window(NamedTuple):
+    """Keys to score, and where their scores go."""
+
+    first_key: int
+    stop_key: int
+    unscored: int
+    out: int
+    out_stride: int
+    sample_start: int
 
 
 class Scorer:
-    def __init__(self, config: IndexerConfig, multiprocessors: int) -> None:
+    def __init__(self, config: IndexerConfig, device: torch.device, multiprocessors: int) -> None:
         self.build = build(config.num_heads)
-        self.general = self.decode = Choice(SCORE_KEYS, Grid(multiprocessors, 1, GENERAL_THREADS), MOST_ROWS)
-        if config.page_keys % WARP_KEYS == 0 and decode_tokens(config) * config.num_heads <= HELD_VECTORS:
-            self.decode = Choice(SCORE_DECODES, Grid(multiprocessors, 1, DECODE_THREADS), DECODE_THREADS)
-        self._page_keys = config.page_keys
+        self.streams = config.page_keys % WARP_KEYS == 0 and decode_tokens(config) * config.num_heads <= HELD_VECTORS
+        self._page_keys, self._topk, self._blocks = config.page_keys, config.topk, multiprocessors
         self._q_bytes, self._weight_bytes = config.num_heads * HEAD_DIM, 4 * config.num_heads
+        self._general_grid = Grid(multiprocessors, 1, GENERAL_THREADS)
+        self._decode_grid = Grid(multiprocessors, 1, DECODE_THREADS)
+        self._tickets = torch.zeros(1, dtype=torch.int32, device=device)
+        self._unplanned_jobs = torch.empty(self._job_words(DECODE_THREADS), dtype=torch.int32, device=device)
+        self._pieces = functools.lru_cache(maxsize=1024)(self._cut)
+
+    def job_lists(self, launches: Iterable[Launch]) -> list[tuple[Launch, Piece, int]]:
+        """The pieces whose jobs a plan lists, with the words that each takes."""
+        return [
+            (launch, piece, self._job_words(piece.rows))
+            for launch in launches
+            if launch.window >= launch.keys > self._topk and launch.stop_decode > launch.first_decode
+            for piece in self._pieces(launch, self.streams)
+            if piece.decodes
+        ]
+
+    def list_jobs(
+        self, launcher: "Launcher", rows: RowTensors, launch: Launch, piece: Piece, jobs: torch.Tensor
+    ) -> None:
+        request_ids, visible, table = rows
+        offset = 4 * (launch.first_row + piece.first)
+        arguments = Arguments(*[0] * len(Arguments._fields))._replace(
+            request_ids=request_ids.data_ptr() + offset,
+            visible=visible.data_ptr() + offset,
+            block_table=table.data_ptr(),
+            jobs=jobs.data_ptr(),
+            tickets=self._tickets.data_ptr(),
+            table_width=table.shape[1],
+            page_keys=self._page_keys,
+            rows=piece.rows,
+            stop_key=launch.keys,
+            unscored=self._topk,
+            blocks=self._blocks,
+        )
+        launcher.launch(LIST_JOBS, Grid(piece.rows, 1, DECODE_THREADS), arguments)
 
     def score(
         self,
@@ -83,23 +138,19 @@ class Scorer:
         step: Operands,
         launch: Launch,
         queries: tuple[int, int],
-        keys: tuple[int, int],
-        unscored: int,
-        out: int,
-        out_stride: int,
-        sample_start: int,
+        window: Window,
+        listed: dict[int, torch.Tensor],
     ) -> None:
-        """Scores a chunk's rows against the keys from `keys[0]` to `keys[1]`. `queries` come from the `Quantizer`."""
+        """`queries` come from the `Quantizer`. `listed` has the jobs that hold for `window`, by their first row."""
         table, pages, scales = step.block_table, step.keys, step.scales
         assert scales is not None
         key_address, scale_address = pages.data_ptr(), scales.data_ptr()
         key_stride, scale_stride = pages.stride()[0], scales.stride()[0]
-        streams = launch.only_decodes and (key_address | scale_address | key_stride | 4 * scale_stride) % 16 == 0
-        kernel, grid, most_rows = self.decode if streams else self.general
+        streams = self.streams and (key_address | scale_address | key_stride | 4 * scale_stride) % 16 == 0
         (q, weights), (requests, width), first_row = queries, table.shape, launch.first_row
-        rows = launch.stop_row - first_row
-        for row in range(0, rows, most_rows):
-            offset = 4 * (first_row + row)
+        first_key, stop_key, unscored, out, out_stride, sample_start = window
+        for row, rows, decodes in self._pieces(launch, streams):
+            offset, jobs = 4 * (first_row + row), listed.get(first_row + row, self._unplanned_jobs)
             arguments = Arguments(
                 q + row * self._q_bytes,
                 weights + row * self._weight_bytes,
@@ -109,6 +160,8 @@ class Scorer:
                 key_address,  # keys
                 scale_address,  # scales
                 out + 4 * row * out_stride,
+                jobs.data_ptr(),
+                0,  # tickets
                 requests * width,  # table_size
                 width,  # table_width
                 key_stride,  # key_page_stride
@@ -116,10 +169,32 @@ class Scorer:
                 out_stride,
                 pages.shape[0],
                 self._page_keys,
-                min(rows - row, most_rows),
-                keys[0],  # first_key
-                keys[1],  # stop_key
+                rows,
+                first_key,
+                stop_key,
                 unscored,
                 sample_start,
+                self._blocks,
             )
-            launcher.launch(kernel, grid, arguments)
+            if not decodes:
+                launcher.launch(SCORE_KEYS, self._general_grid, arguments)
+                continue
+            if jobs is self._unplanned_jobs:
+                launcher.launch(LIST_JOBS, Grid(1, 1, DECODE_THREADS), arguments)
+            launcher.launch(SCORE_DECODES, self._decode_grid, arguments)
+
+    def _cut(self, launch: Launch, streams: bool) -> tuple[Piece, ...]:
+        """Decodes get their own kernel if they all precede the prefills, as in a server's step."""
+        rows = launch.stop_row - launch.first_row
+        decodes = rows if launch.only_decodes else launch.stop_decode
+        if not streams or (decodes > launch.first_prefill and not launch.only_decodes):
+            decodes = 0
+        kinds = (0, decodes, DECODE_THREADS, True), (decodes, rows, MOST_ROWS, False)
+        return tuple(
+            Piece(first, min(most, stop - first), kind)
+            for start, stop, most, kind in kinds
+            for first in range(start, stop, most)
+        )
+
+    def _job_words(self, rows: int) -> int:
+        return JOB_WORDS * (self._blocks + 2 * rows) + 2 * rows

@@ -268,6 +268,8 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline int atomicAdd(int* counter, int more) { return (*counter += more) - more; }
 inline void atomicMin(uint32_t* least, uint32_t value) { *least = std::min(*least, value), ++emulation::atomic_minima; }
+inline void atomicMax(int* most, int value) { *most = std::max(*most, value); }
+inline void __threadfence() {}
 inline void atomicOr(uint32_t* word, uint32_t bits) { *word |= bits; }
 
 inline void __syncwarp() { emulation::exchange(0); }
@@ -305,6 +307,8 @@ template <class T> T __reduce_min_sync(uint32_t, T value) { return ~__reduce_max
 inline uint32_t __ballot_sync(uint32_t, bool vote) { return __reduce_add_sync(0, uint32_t(vote) << threadIdx.x % 32); }
 
 inline uint8_t* shared_memory() { return emulation::blocks[blockIdx.y].memory; }
+inline void pdl_wait() {}
+inline void pdl_trigger() {}
 inline void pdl_wait_and_trigger() {}
 inline void cluster_arrive() {}
 inline void cluster_wait() { emulation::meet(emulation::cluster); }

@@ -1,11 +1,12 @@
 """The Hopper kernels: on an H100, and in emulation where there is no GPU."""
 
+import collections
 import os
 import shutil
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dsa_indexer import Indexer, IndexerConfig, reference
@@ -273,8 +274,7 @@ def test_vllms_layout_aligned_or_not(page_keys, stride, device):
 def test_more_rows_than_one_launch_scores(device, monkeypatch):
     indexer = hopper(device, topk=16)
     scene = Scene(indexer, [90]).fill()
-    scorer = indexer._backend._pipeline.scorer
-    scorer.general = scorer.general._replace(most_rows=10)
+    monkeypatch.setattr(scoring, "MOST_ROWS", 10)
     scene.check_step("host", [25])
 
 
@@ -292,22 +292,69 @@ def test_decodes_get_the_bits_that_a_prefill_gets(heads, tokens, page_keys, devi
     query_lens = [tokens, tokens, 1, max(tokens - 1, 1), 0, tokens]
     rows, plan = sum(query_lens), scene.plan("host", query_lens)
     q, weights = scene.queries(rows + 9)
-    scorer = indexer._backend._pipeline.scorer
-    assert scorer.decode.kernel is scoring.SCORE_DECODES
     with monkeypatch.context() as patch:
-        patch.setattr(scorer, "general", None)
+        patch.setattr(scoring, "SCORE_KEYS", None)
         scene.check(plan, query_lens, q, weights, indexer.select(plan, q[:rows], weights[:rows], scene.cache))
         alone = indexer.scores(plan, q[:rows], weights[:rows], scene.cache)
-    monkeypatch.setattr(scorer, "decode", None)
+    indexer._backend._pipeline.scorer.streams = False
     mixed = indexer.scores(scene.plan("host", [*query_lens[:-1], tokens + 9]), q, weights, scene.cache)
     assert torch.equal(alone[: rows - tokens].view(torch.int32), mixed[: rows - tokens].view(torch.int32))
 
 
-def test_the_decoding_kernel_takes_rows_of_any_step(device):
-    indexer = hopper(device, num_heads=64, topk=300)
-    scorer = indexer._backend._pipeline.scorer
-    scorer.general = scorer.decode
-    Scene(indexer, [310, 900]).fill().check_step("host", [21, 9], spare=2)
+def scored_steps(plan, heads, blocks):
+    """From a plan's jobs: how many steps of keys are read, and how many times each row is scored against each."""
+    (words,) = (tensor.cpu() for tensor in plan.schedule.tensors)
+    rows = plan.min_tokens
+    jobs, order = words[: -2 * rows].view(-1, scoring.JOB_WORDS).tolist(), words[-2 * rows : -rows].tolist()
+    read, scored = 0, collections.Counter()
+    for place in range(blocks):
+        while True:
+            first, count, _, _, first_step, steps, first_turn, stop_turn, place = jobs[place][:9]
+            for turn in range(first_turn, stop_turn):
+                own = order[first : first + count]
+                each = -(-count // -(-count * heads // scoring.HELD_VECTORS))
+                read += turn < steps
+                scored.update((row, first_step + turn % steps) for row in own[turn // steps * each :][:each])
+            if not place:
+                break
+    return read, scored
+
+
+@pytest.mark.parametrize("heads", scoring.HEAD_COUNTS)
+def test_shared_pages_are_read_once_and_give_the_bits_of_each_request_alone(heads, device):
+    """Each request copies some of an earlier one's pages. Any page may be anywhere, since nothing is stored."""
+
+    @settings(max_examples=4 if device == "cpu" else 60)
+    @given(
+        st.lists(st.tuples(st.integers(1, 1400), st.integers(0, 99), st.integers(0, 24)), min_size=2, max_size=12),
+        st.sampled_from(["host", "device"]),
+        st.integers(1, 2),
+    )
+    @example([(900, 0, 24)] * 9, "host", 2)  # more rows than a block holds
+    def check(requests, kind, tokens):
+        requests = [*requests, (700, 0, 5)]  # a step within top-k has no jobs
+        table = torch.randint(cache.num_blocks, (len(requests), 22), dtype=torch.int32)
+        for request, (_, parent, pages) in enumerate(requests[1:], 1):
+            table[request, :pages] = table[parent % request, :pages]
+        scene.table, scene.seq_lens = table, [length + tokens - 1 for length, _, _ in requests]
+        plan, (q, weights) = scene.plan(kind, [tokens] * len(requests)), scene.queries(tokens * len(requests))
+        alone = torch.empty(len(q), 100, device=device)
+        assert torch.equal(
+            indexer.select(plan, q, weights, cache), indexer.select(plan, q, weights, cache, scores_out=alone)
+        )
+        read, scored = scored_steps(plan, heads, indexer._backend._pipeline._multiprocessors)
+        seen = {row: keys for row, keys in enumerate(plan.visible.tolist()) if keys > 100}
+        assert scored == {(row, step): 1 for row, keys in seen.items() for step in range(-(-keys // 256))}
+        beginnings = {
+            tuple(table[row // tokens, : min(4 * step + 4, -(-seen[row] // 64))].tolist()) for row, step in scored
+        }
+        assert read <= len(beginnings)
+
+    indexer = hopper(device, num_heads=heads, topk=100, num_speculative_tokens=1, max_model_len=22 * 64)
+    scene = Scene(indexer, [22 * 64] * 3).fill()
+    cache = scene.cache
+    torch.manual_seed(0)
+    check()
 
 
 @pytest.mark.parametrize(

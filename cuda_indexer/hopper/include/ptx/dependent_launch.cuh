@@ -4,8 +4,10 @@
 
 #include "include/ptx/base.cuh"
 
-// Each kernel calls this before it touches global memory. The next kernel may start only after this, so it can read
-// at once what was written before this one began.
-DEVICE void pdl_wait_and_trigger() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-}
+// Each kernel calls this before it touches global memory.
+DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Lets the next kernel start. It comes after the wait, so that kernel can read at once what preceded this one.
+DEVICE void pdl_trigger() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+DEVICE void pdl_wait_and_trigger() { pdl_wait(), pdl_trigger(); }
