@@ -46,11 +46,7 @@ class ProbedWorker(Worker):
         return output
 
     def _judge(self, batch):
-        runner = self.model_runner
-        groups = zip(runner.kv_cache_config.kv_cache_groups, runner.block_tables.input_block_tables, strict=True)
-        tables = {}
-        for group, table in groups:
-            tables |= dict.fromkeys(group.layer_names, table[: batch.num_reqs].cpu())
+        tables = _tables(self.model_runner, batch)
         pieces = _pieces(batch, tables[self.probes[0].layer.layer_name])
         features, problems, worst = set(scheduling_features(pieces, self.previous)), [], 0.0
         self.previous |= {piece.request: piece for piece in pieces}
@@ -65,6 +61,16 @@ class ProbedWorker(Worker):
             features |= {f"draft's {name}" if is_draft else name for name in verdict["checked"]}
             features |= set(_layer_features(probe.layer))
         return {"pieces": pieces, "features": sorted(features), "problems": problems, "attention_error": worst}
+
+
+def _tables(runner, batch):
+    """By cache. vLLM leaves an earlier request's blocks after the end of a row, and another may own them by now."""
+    tables = {}
+    for index, group in enumerate(runner.kv_cache_config.kv_cache_groups):
+        table = runner.block_tables.input_block_tables[index][: batch.num_reqs].cpu()
+        lengths = torch.tensor(runner.block_tables.num_blocks.np[index, batch.idx_mapping_np])
+        tables |= dict.fromkeys(group.layer_names, table * (torch.arange(table.shape[1]) < lengths[:, None]))
+    return tables
 
 
 def _pieces(batch, table):
