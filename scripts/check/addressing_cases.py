@@ -4,6 +4,7 @@ import torch
 
 from dsa_indexer import Cache, Indexer, reference
 from dsa_indexer.checks import FP8
+from dsa_indexer.scripts.check import sharing
 from dsa_indexer.scripts.check.subject import Subject
 from dsa_indexer.scripts.support import verify
 from dsa_indexer.scripts.support.scene import PLAN_KINDS, Scene, require_row
@@ -91,6 +92,33 @@ def compressed_keys(subject: Subject) -> None:
             scene.check_step(kind, [3, 1, 1])
 
 
+def shared_pages(subject: Subject) -> None:
+    """Sharing pages with other requests changes no bit of a row, on the back ends that promise this."""
+    scenes = sharing.batches(subject)
+    chunk = subject.sized(70, 9, 4)  # a prefill on the prefix that others decode on
+    steps = [  # with the kinds of plan, of which a slow back end takes the first
+        ("nested prefixes", (1,), ("blocks", "host", "device")),
+        ("no prefixes", (1,), ("device", "host", "blocks")),
+        ("nested prefixes", (2, 1, 0, 0, 1, 3, 1), PLAN_KINDS),
+        ("one prompt", (1, 0, chunk, 0, 2, 0, 0), ("host", "device")),
+        *subject.sized([("no prefixes", (3, 2), PLAN_KINDS), ("one prompt", (2,), PLAN_KINDS)], [], []),
+    ]
+    for name, tokens, kinds in steps:
+        scene = scenes[name]
+        query_lens = sharing.in_turn(scene, *tokens)
+        q, weights = sharing.queries(scene, sum(query_lens))
+        promised = subject.backend in sharing.PROMISE_THE_SAME_BITS
+        alone = sharing.alone(scene, query_lens, q, weights) if promised else None
+        for kind in subject.sized(kinds, kinds, kinds[:1]):
+            plan, what = scene.plan(kind, query_lens), f"{name}, in a {kind} plan of {query_lens} tokens"
+            indices = scene.indexer.select(plan, q, weights, scene.cache)
+            if alone is None or kind == kinds[0]:
+                scene.check(plan, query_lens, q, weights, indices)
+            if alone is not None:
+                sharing.require_same(indices, alone.indices, what)
+                sharing.require_same(sharing.select(scene, plan, q, weights).scores, alone.scores, f"scores of {what}")
+
+
 def padding_stays_padding(subject: Subject) -> None:
     indexer = subject.indexer(topk=4, block_size=16)
     scene = Scene(indexer, [96]).fill()
@@ -115,5 +143,6 @@ CASES = (
     page_sizes,
     writer_and_reader_agree,
     compressed_keys,
+    shared_pages,
     padding_stays_padding,
 )

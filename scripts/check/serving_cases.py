@@ -6,6 +6,7 @@ import torch
 
 from dsa_indexer import Plan
 from dsa_indexer.hpu import gaudi
+from dsa_indexer.scripts.check import sharing
 from dsa_indexer.scripts.check.subject import NotApplicable, Subject
 from dsa_indexer.scripts.support import timing, verify
 from dsa_indexer.scripts.support.memory import peak_scratch
@@ -73,6 +74,42 @@ def graph_replay(subject: Subject) -> None:
         require(all((tensor.cpu() == 7).all() for tensor in clutter), "the replay wrote to memory it no longer owns")
         if not gaudi.drives(subject.device):  # there the caller's compiler may round otherwise
             scene.check(kept, [3, 0, 0, 0], q, weights, indices)
+
+
+def replay_follows_the_sharing(subject: Subject) -> None:
+    """A graph is captured while nothing is shared. Between its replays, requests come to share pages in other ways."""
+    scenes = sharing.batches(subject)
+    first = scenes["nothing shared"]
+    indexer, requests = first.indexer, len(first.seq_lens)
+    bounds = 2 * requests, sharing.DECODE_TOKENS, max(first.seq_lens)
+    q, weights = sharing.queries(first, bounds[0])
+    table, lengths = first.table.clone().to(subject.device), first.on_device(first.seq_lens)
+    starts = first.on_device(range(requests + 1))
+    kept = indexer.plan_from_device(starts, lengths, table, *bounds)
+
+    def planned_inside() -> torch.Tensor:
+        return indexer.select(indexer.plan_from_device(starts, lengths, table, *bounds), q, weights, first.cache)
+
+    replays = {"a refreshed plan": subject.captured(lambda: indexer.select(kept, q, weights, first.cache))}
+    if subject.device.type != "cpu":  # which has no graphs
+        replays["a captured plan"] = subject.captured(planned_inside)
+    steps = [("nested prefixes", (1,)), ("no prefixes", (2, 1, 0)), ("one prompt", (2,)), ("nothing shared", (1, 0, 3))]
+    for name, tokens in subject.sized(steps, steps, steps[:2]):
+        scene = scenes[name]
+        query_lens = sharing.in_turn(scene, *tokens)
+        table.copy_(scene.table)
+        starts.copy_(scene.on_device([0, *itertools.accumulate(query_lens)]))
+        indexer.plan_from_device(starts, lengths, table, *bounds, out=kept)
+        promised = subject.backend in sharing.PROMISE_THE_SAME_BITS
+        alone = sharing.alone(scene, query_lens, q, weights) if promised else None
+        for what, replay in replays.items():
+            indices = replay().cpu()
+            require((indices[sum(query_lens) :] == -1).all(), f"{name}, in {what}: padding rows must be -1")
+            if alone is not None:
+                sharing.require_same(indices, alone.indices, f"{name}, in {what}")
+                continue
+            for row, (request, seen) in enumerate(scene.rows(query_lens)):
+                verify.check_random_row(indexer, q[row], weights[row], scene.keys[request].first(seen), indices[row])
 
 
 def memory_stays_in_budget(subject: Subject) -> None:
@@ -147,6 +184,7 @@ CASES = (
     speculative_decoding,
     reruns_give_the_same_bits,
     graph_replay,
+    replay_follows_the_sharing,
     memory_stays_in_budget,
     cost_ignores_the_model_length,
     nothing_compiles_after_warmup,

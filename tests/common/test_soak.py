@@ -1,4 +1,4 @@
-"""A long run of random steps over reused pages: every row is exact, nothing compiles, and memory stays flat.
+"""A long run of random steps over reused and shared pages: every row is exact, nothing compiles, and memory stays flat.
 
 DSA_SOAK_STEPS sets the number of steps.
 """
@@ -15,14 +15,18 @@ import pytest
 import torch
 
 from dsa_indexer import Indexer, IndexerConfig
+from dsa_indexer.config import decode_tokens
 from dsa_indexer.scripts.replay.scheduler import Scheduler
-from dsa_indexer.scripts.support.traces import HASH_BLOCK_TOKENS, Request
+from dsa_indexer.scripts.support.traces import Request
 from dsa_indexer.warmup import warm_up
 from tests.support.gaudi.stand_in import gaudi_stand_in
 
 KEY_POOL, QUERY_OFFSETS, DOCUMENTS = 4096, 512, 6
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 DEVICE_PLAN_PERIOD = 8
+TEXTS, TEXTS_IN_VOGUE, PASSAGES = 16, 2, 8
+COUNTS = ("rows", "scored rows", "prefix hits", "rejected drafts", "pages taken")
+SHARING_COUNTS = ("steps sharing", "with sharers apart", "with nested groups")
 FULL = {"block_size": 64, "max_model_len": 16384, "max_num_batched_tokens": 512, "max_num_seqs": 16}
 SMALL = {
     "num_heads": 2,
@@ -51,6 +55,7 @@ class Soak:
     def __init__(self, indexer, steps, device_plans):
         self.indexer, self.config, self.steps, self.device_plans = indexer, indexer.config, steps, device_plans
         config, self.random = indexer.config, np.random.default_rng(0)
+        self.passage = config.max_model_len // PASSAGES
         self.requests = list(itertools.islice(self._requests(), steps + config.max_num_seqs))
         self.pages = 3 * config.max_model_len // config.block_size
         self.scheduler = Scheduler(config, self.requests, self.pages, seed=0)
@@ -70,7 +75,9 @@ class Soak:
         self.seats, self.free_seats = {}, list(range(1, config.max_num_seqs + 1))  # padding writes to seat 0
         self.entries = torch.zeros((config.max_num_seqs + 1, config.max_model_len), dtype=torch.int64).to(k.device)
         self.wrong_rows = torch.zeros(steps, dtype=torch.int64, device=indexer.device)
-        self.counts = dict.fromkeys(("rows", "scored rows", "prefix hits", "rejected drafts", "pages taken"), 0)
+        self.counts = dict.fromkeys((*COUNTS, *SHARING_COUNTS), 0)
+        if device_plans:
+            self.kept_plan, self.counts["refreshed plans"] = self._refreshed_plan([], [], np.zeros((0, 0)), None), 0
 
     def run(self):
         indexer = self.indexer
@@ -98,20 +105,55 @@ class Soak:
         assert growth.python_blocks <= MOST_CACHED_BLOCKS, "Python objects are leaking"
 
     def _requests(self):
+        """A text is a list of passages, each from a document. Texts branch from one another, and prompts begin as
+        one of the few that are in vogue."""
         rng, longest = random.Random(0), self.config.max_model_len
+        texts = [()]
+        for _ in range(TEXTS):  # a fixed number, since the scheduler remembers every prefix
+            stem = rng.choice(texts)[: rng.randrange(PASSAGES // 2)]
+            texts.append((*stem, *(rng.randrange(DOCUMENTS) for _ in range(PASSAGES - len(stem)))))
+        in_vogue = texts[1 : 1 + TEXTS_IN_VOGUE]
         while True:
             output = rng.randint(1, max(longest // 50, 8))
-            prompt = rng.randint(1, (longest - output) >> rng.choice((0, 0, 1, 2, 5)))
-            blocks, document = rng.randint(0, prompt // HASH_BLOCK_TOKENS + 1), rng.randrange(DOCUMENTS)
-            yield Request(prompt, output, (document,) * blocks)
+            prompt = rng.randint(1, (longest - output) >> rng.choice((0, 0, 0, 1, 2, 5)))
+            if rng.random() < 0.25:
+                in_vogue[rng.randrange(TEXTS_IN_VOGUE)] = rng.choice(texts[1:])
+            passages = rng.choice(in_vogue)[: max(prompt // self.passage + rng.randint(-2, 1), 0)]
+            yield Request(prompt, output, passages, self.passage)
+
+    def _refreshed_plan(self, query_lens, seq_lens, block_table, out):
+        """Of decodes, padded to fixed bounds as for a graph."""
+        config, requests = self.config, self.config.max_num_seqs
+        counts, lengths = (np.array([*own, *[0] * (requests - len(own))]) for own in (query_lens, seq_lens))
+        table = np.zeros((requests, config.max_model_len // config.block_size), dtype=np.int32)
+        table[: block_table.shape[0], : block_table.shape[1]] = block_table
+        tensors = map(self._upload, (np.cumsum([0, *counts]), lengths, table))
+        bounds = requests * decode_tokens(config), decode_tokens(config), config.max_model_len
+        return self.indexer.plan_from_device(*tensors, *bounds, out=out)
+
+    def _count_sharing(self, step):
+        """Among the step's decodes."""
+        table = step.block_table[[chunk.decoding for chunk in step.chunks]]
+        shared = ((table[:, None] == table) & (table >= 0)).sum(2)
+        np.fill_diagonal(shared, 0)
+        first, second = shared.nonzero()
+        apart = (shared[first, first + np.sign(second - first)] == 0).any()
+        nested = any(len({*row} - {0}) > 1 for row in shared.tolist())
+        for name, found in zip(SHARING_COUNTS, (shared.any(), apart, nested), strict=True):
+            self.counts[name] += bool(found)
 
     def _serve(self, number, step):
         indexer, tokens = self.indexer, sum(step.query_lens)
         table = self._upload(step.block_table)
+        self._count_sharing(step)
+        only_decodes = max(step.query_lens) <= decode_tokens(self.config)
         if self.device_plans and number % DEVICE_PLAN_PERIOD == 0:
             starts, lengths = self._upload(np.cumsum([0, *step.query_lens])), self._upload(np.array(step.seq_lens))
             bounds = tokens + number % 3, max(step.query_lens), max(step.seq_lens)
             plan = indexer.plan_from_device(starts, lengths, table, *bounds)
+        elif self.device_plans and only_decodes and number % 2:
+            plan = self._refreshed_plan(step.query_lens, step.seq_lens, step.block_table, self.kept_plan)
+            self.counts["refreshed plans"] += 1
         else:
             plan = indexer.plan(step.query_lens, step.seq_lens, torch.from_numpy(step.block_table))
         lines, seats, positions, visible, entries = self._upload(self._rows(step, plan.padded_tokens))
@@ -135,16 +177,15 @@ class Soak:
         rows[4] = self.random.integers(KEY_POOL, size=padded)  # so a rejected draft differs from its successor
         for line, chunk in enumerate(step.chunks):
             request, own = self.requests[chunk.request], rows[:, first : first + chunk.tokens]
-            shared = min(request.prompt_tokens, len(request.hash_ids) * HASH_BLOCK_TOKENS)
-            document = self.documents[request.hash_ids[0] if shared else 0, :shared]
+            shared = min(request.prompt_tokens, len(request.hash_ids) * self.passage)
             if chunk.request not in self.seats:
                 self.seats[chunk.request] = self.free_seats.pop()
                 if chunk.prefix_hit:
-                    self.entries[self.seats[chunk.request], :shared] = self._upload(document)
+                    self.entries[self.seats[chunk.request], :shared] = self._upload(self._text(request, 0, shared))
                 self.counts["prefix hits"] += chunk.prefix_hit > 0
                 self.counts["pages taken"] += (request.fed_tokens - chunk.prefix_hit) // self.config.block_size
             own[0], own[1], own[2] = line, self.seats[chunk.request], np.arange(chunk.start, chunk.stop)
-            own[4, : max(shared - chunk.start, 0)] = document[chunk.start : chunk.stop]
+            own[4, : max(shared - chunk.start, 0)] = self._text(request, chunk.start, min(chunk.stop, shared))
             self.counts["rejected drafts"] += chunk.stop - chunk.kept
             first += chunk.tokens
         for chunk in step.chunks:
@@ -154,6 +195,11 @@ class Soak:
         self.counts["rows"] += first
         self.counts["scored rows"] += int((rows[3] > self.config.topk).sum())
         return rows
+
+    def _text(self, request, start, stop):
+        """The pool entries of those tokens of a prompt's passages."""
+        positions = np.arange(start, stop)
+        return self.documents[np.array(request.hash_ids, dtype=int)[positions // self.passage], positions]
 
     def _wrong_selections(self, merits, visible, indices):
         """Distinct keys are the best if, and only if, no other key ranks as high as the worst of them."""
@@ -193,7 +239,8 @@ def soak(fields, default_steps, device, device_plans=True):
         assert run.counts["pages taken"] > 2 * run.pages
         assert run.counts["scored rows"] > run.counts["rows"] / 2
         assert run.counts["rejected drafts"]
-        assert run.config.max_model_len < HASH_BLOCK_TOKENS or all(run.counts.values())
+        assert run.counts["steps sharing"]
+        assert steps < 100 or all(run.counts.values())  # a shorter run may miss the rarer kinds of step
 
 
 @pytest.mark.gpu
