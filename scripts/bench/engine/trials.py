@@ -98,7 +98,8 @@ class Trials:
         """
         from vllm.inputs import tokens_input
 
-        engine, latest = self._llm.llm_engine, {}
+        engine = self._llm.llm_engine
+        latest: dict[str, Any] = {}  # each request's output so far
         names = [f"decode{self._random.getrandbits(64)}" for _ in prompts]
         for name, prompt in zip(names, prompts, strict=True):
             engine.add_request(name, tokens_input(prompt), _greedy(MOST_DECODED_TOKENS))
