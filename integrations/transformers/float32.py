@@ -17,34 +17,47 @@ LEAST_WINDOW = 64
 
 class Float32Step:
     def __init__(self, config: IndexerConfig, visibility: Visibility, shape: Shape, device: torch.device) -> None:
-        self._topk = config.topk
+        self._topk, self._stored_at = config.topk, visibility.stored_at
         self._first, self._stop = visibility.first, visibility.first + visibility.seen // config.compress_ratio
         self._bounds = [torch.from_numpy(each[..., None]).to(device, torch.int32) for each in (self._first, self._stop)]
         self._entries, self._tokens, self._window = tile_shape(config, Budget.on(device, config.max_scratch_mb), shape)
 
-    def select(self, q: torch.Tensor, keys: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """int32 [batch, tokens, topk]: ranks, ascending, then -1."""
-        batch, tokens = q.shape[:2]
-        ranks = torch.empty((batch, tokens, self._topk), dtype=torch.int32, device=q.device)
-        for entry, token in itertools.product(range(0, batch, self._entries), range(0, tokens, self._tokens)):
-            tile = slice(entry, entry + self._entries), slice(token, token + self._tokens)
-            self._select_tile(tile, q[tile].float(), keys[tile[0]], weights[tile], ranks[tile])
+    def lay_out(self, keys: torch.Tensor) -> torch.Tensor:
+        return keys
+
+    def select(self, tokens: slice, q: torch.Tensor, keys: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """int32 [batch, tokens, topk]: ranks, ascending, then -1. `q` and `weights` have only the step's `tokens`."""
+        batch, count = q.shape[:2]
+        ranks = torch.empty((batch, count, self._topk), dtype=torch.int32, device=q.device)
+        for entry, token in itertools.product(range(0, batch, self._entries), range(0, count, self._tokens)):
+            entries, stop = slice(entry, entry + self._entries), min(token + self._tokens, count)
+            own, tile = (entries, slice(token, stop)), (entries, slice(tokens.start + token, tokens.start + stop))
+            out = ranks[own]
+            out.copy_(self._select_tile(tile, q[own].float(), keys[entries], weights[own]).view(out.shape))
         return ranks
 
     def _select_tile(
-        self, tile: tuple[slice, slice], q: torch.Tensor, keys: torch.Tensor, weights: torch.Tensor, out: torch.Tensor
-    ) -> None:
+        self, tile: tuple[slice, slice], q: torch.Tensor, keys: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
         first, stop = (bound[tile] for bound in self._bounds)
-        scores_so_far, ranks_so_far, _ = programs.empty_selection(q, q.shape[0] * q.shape[1], self._topk)
-        best, end = selection.Keys(scores_so_far, ranks_so_far), int(self._stop[tile].max())
+        end = int(self._stop[tile].max())
+        if 0 < end <= self._window and not self._first[tile].any():  # there is nothing to merge
+            scores = _score(q, self._keys(keys, tile[0], slice(end)), weights)
+            return selection.best_positions(scores.flatten(0, 1), stop.reshape(-1, 1), self._topk)
+        best = selection.Keys(*programs.empty_selection(q, q.shape[0] * q.shape[1], self._topk)[:2])
         # A row that starts late hides its first keys as NaN, which only rows within top-k would keep.
         visible = torch.full((len(best.scores), 1), max(end, self._topk + 1), dtype=torch.int32, device=q.device)
         for start in range(int(self._first[tile].min()), end, self._window):
-            scores = _score(q, keys[:, start : min(start + self._window, end)].float(), weights)
+            scores = _score(q, self._keys(keys, tile[0], slice(start, min(start + self._window, end))), weights)
             ranks = iota(scores.shape[2], scores) + start
             scores.masked_fill_((ranks < first) | (ranks >= stop), torch.nan)
             best = selection.merged(best, scores.flatten(0, 1), ranks[:1], visible)
-        out.copy_(programs.close_tile(best.positions)[0].view(out.shape))
+        return programs.close_tile(best.positions)[0]
+
+    def _keys(self, keys: torch.Tensor, entries: slice, ranks: slice) -> torch.Tensor:
+        if self._stored_at is None:
+            return keys[:, ranks].float()
+        return keys.gather(1, self._stored_at[entries, ranks, None].expand(-1, -1, keys.shape[2])).float()
 
 
 def tile_shape(config: IndexerConfig, budget: Budget, shape: Shape) -> tuple[int, int, int]:

@@ -1,21 +1,26 @@
-"""Each indexer module's `forward`, with our selection. Projections, RoPE and the cache stay the host's."""
+"""Each indexer module's `forward`, with our selection. The projections and the cache stay the host's."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from dsa_indexer.integrations.transformers import masks
-from dsa_indexer.integrations.transformers.selector import Selector
+from dsa_indexer.integrations.transformers import host, masks
+from dsa_indexer.integrations.transformers.deferred import DeferredMask, from_deferred
+from dsa_indexer.integrations.transformers.latents import Rooms
+from dsa_indexer.integrations.transformers.rotation import Embeddings, rotate, rotation_matrices
+from dsa_indexer.integrations.transformers.selector import Queries, Selector
 
-Forward = Callable[..., torch.Tensor]
-Rotation = tuple[torch.Tensor, torch.Tensor]
+Forward = Callable[..., Any]
 
 
 class Call(NamedTuple):
+    """What a swapped `forward` gets beside its module and the host's arguments."""
+
     selector: Selector
-    layer: int  # counts the model's indexers, in the order in which they run
+    rooms: Rooms
+    layer: int  # rises in the order in which the modules run
+    stock: Forward
 
 
 class Kind(NamedTuple):
@@ -24,43 +29,34 @@ class Kind(NamedTuple):
     geometry: Callable[[Any], dict[str, int]]
     forwards: dict[str, Forward]  # by the parameters of the stock `forward`
     query_projection: str
-    rope: str = ""
+    interleaved: bool = False  # whether RoPE pairs neighbours
 
 
-def kind_of(module: torch.nn.Module) -> Kind | None:
-    """A class of the same name from elsewhere, such as a checkpoint's own code, may compute anything."""
-    return KINDS.get(type(module).__name__) if type(module).__module__.startswith("transformers.models.") else None
-
-
-def placement(module: Any) -> tuple[torch.device, torch.dtype]:
-    """Where a module's queries will be, and their dtype, as far as its weights tell."""
-    weight = getattr(getattr(module, KINDS[type(module).__name__].query_projection), "weight", None)
-    if isinstance(weight, torch.Tensor) and weight.element_size() > 1 and weight.is_floating_point():
-        return weight.device, weight.dtype
-    # A quantised projection has no such weight. The norms stay in the dtype of the activations.
-    norm = next(each for name, each in module.named_parameters() if "norm" in name)
-    return norm.device, norm.dtype
+def describe(module: Any, selector: Selector) -> str:
+    return selector.describe(*host.placement(module, KINDS[type(module).__name__].query_projection))
 
 
 @torch.no_grad()
-def _tokens_under_dense_mask(
+def _tokens_under_mask(
     module: Any,
     call: Call,
     hidden_states: torch.Tensor,
     q_resid: torch.Tensor,
-    position_embeddings: Rotation,
-    attention_mask: torch.Tensor,
+    position_embeddings: Embeddings,
+    attention_mask: torch.Tensor | DeferredMask,
     position_ids: torch.Tensor | None = None,
     past_key_values: Any = None,
     cache: Any = None,
 ) -> torch.Tensor:
     """V3.2 and GLM, up to 5.25."""
-    q, keys, weights = _project(module, hidden_states, q_resid, position_embeddings)
+    queries, keys, weights = _project(module, hidden_states, q_resid, position_embeddings)
     cache = past_key_values if cache is None else cache
+    earlier = call.selector.rounded_keys.take(host.cache_layer(cache, module.layer_idx))
     if cache is not None:
         keys = cache.update_indexer(keys, module.layer_idx)
-    indices = call.selector.select(call.layer, q, keys, weights, attention_mask, masks.from_dense)
-    return indices[..., : keys.shape[1]]
+    read: masks.Reader = from_deferred if isinstance(attention_mask, DeferredMask) else masks.from_dense
+    indices = call.selector.select(call.layer, queries, keys, weights, attention_mask, read, earlier)
+    return indices if indices.shape[2] <= keys.shape[1] else indices[..., : keys.shape[1]]
 
 
 @torch.no_grad()
@@ -69,19 +65,20 @@ def _tokens_under_counts(
     call: Call,
     hidden_states: torch.Tensor,
     q_resid: torch.Tensor,
-    position_embeddings: Rotation,
+    position_embeddings: Embeddings,
     attention_mask: torch.Tensor,
     cache: Any = None,
     past_key_values: Any = None,
     **kwargs: Any,
 ) -> torch.Tensor:
     """V3.2 and GLM, from 5.26."""
-    q, keys, weights = _project(module, hidden_states, q_resid, position_embeddings)
-    keys = _host(module).prepare_indexer_keys(keys, attention_mask)
+    queries, keys, weights = _project(module, hidden_states, q_resid, position_embeddings)
+    keys = host.modeling(module).prepare_indexer_keys(keys, attention_mask)
     cache = past_key_values if cache is None else cache
+    earlier = call.selector.rounded_keys.take(host.cache_layer(cache, module.layer_idx))
     if cache is not None:
-        keys = cache.update_compressed_states(keys, module.layer_idx, attention_mask, q.shape[1])
-    return call.selector.select(call.layer, q, keys, weights, attention_mask, masks.from_token_counts)
+        keys = cache.update_compressed_states(keys, module.layer_idx, attention_mask, weights.shape[1])
+    return call.selector.select(call.layer, queries, keys, weights, attention_mask, masks.from_token_counts, earlier)
 
 
 def _groups_by_position(
@@ -90,12 +87,15 @@ def _groups_by_position(
     hidden_states: torch.Tensor,
     q_residual: torch.Tensor,
     position_ids: torch.Tensor,
-    *args: Any,
-    **kwargs: Any,
+    cache: Any = None,
+    layer_idx: int = 0,
+    past_key_values: Any = None,
 ) -> torch.Tensor:
     """V4, up to 5.25."""
-    q, keys, weights = _stock_operands(module, hidden_states, q_residual, position_ids, *args, **kwargs)
-    indices = call.selector.select(call.layer, q, keys, weights, position_ids, masks.from_positions)
+    cache = past_key_values if cache is None else cache
+    earlier = call.selector.rounded_keys.take(host.cache_layer(cache, layer_idx))
+    queries, keys, weights = _stock_operands(module, hidden_states, q_residual, position_ids, cache, layer_idx)
+    indices = call.selector.select(call.layer, queries, keys, weights, position_ids, masks.from_positions, earlier)
     return indices[..., : keys.shape[1]].long()
 
 
@@ -106,30 +106,37 @@ def _groups_under_counts(
     q_residual: torch.Tensor,
     position_ids: torch.Tensor,
     attention_mask: torch.Tensor,
-    *args: Any,
+    cache: Any = None,
+    past_key_values: Any = None,
     **kwargs: Any,
 ) -> torch.Tensor:
     """V4, from 5.26."""
-    q, keys, weights = _stock_operands(module, hidden_states, q_residual, position_ids, attention_mask, *args, **kwargs)
-    indices = call.selector.select(call.layer, q, keys, weights, attention_mask, masks.from_group_counts)
+    cache, counts = past_key_values if cache is None else cache, attention_mask
+    earlier = call.selector.rounded_keys.take(host.cache_layer(cache, module.layer_idx))
+    queries, keys, weights = _stock_operands(module, hidden_states, q_residual, position_ids, counts, cache, **kwargs)
+    indices = call.selector.select(call.layer, queries, keys, weights, counts, masks.from_group_counts, earlier)
     return indices[..., : keys.shape[1]].long()
 
 
-def _host(module: Any) -> Any:
-    return sys.modules[type(module).__module__]
-
-
 def _project(
-    module: Any, hidden_states: torch.Tensor, q_resid: torch.Tensor, rotation: Rotation
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """q [batch, tokens, heads, dim], the new keys [batch, tokens, dim] and FP32 weights [batch, tokens, heads]."""
-    rope, width = getattr(_host(module), KINDS[type(module).__name__].rope), module.qk_rope_head_dim
-    q = module.wq_b(q_resid).unflatten(-1, (module.n_heads, module.head_dim))
-    k = module.k_norm(module.wk(hidden_states))[:, :, None]
-    fronts = rope(q[..., :width], k[..., :width], *rotation, unsqueeze_dim=2)
-    q, k = (torch.cat((front, whole[..., width:]), -1) for front, whole in zip(fronts, (q, k), strict=True))
+    module: Any, hidden_states: torch.Tensor, q_resid: torch.Tensor, embeddings: Embeddings
+) -> tuple[Queries, torch.Tensor, torch.Tensor]:
+    """The queries, the new keys [batch, tokens, dim] and FP32 weights [batch, tokens, heads]."""
+    interleaved, matrices = KINDS[type(module).__name__].interleaved, rotation_matrices(embeddings)
+    widths = module.qk_rope_head_dim, module.head_dim - module.qk_rope_head_dim
+
+    def rotated(x: torch.Tensor, heads: int, matrices: torch.Tensor) -> torch.Tensor:
+        front, rest = x.view(*x.shape[:2], heads, module.head_dim).split(widths, 3)
+        return torch.cat((rotate(front, matrices, interleaved), rest), 3)
+
+    def queries(tokens: slice) -> torch.Tensor:
+        if tokens.stop - tokens.start == q_resid.shape[1]:
+            return rotated(module.wq_b(q_resid), module.n_heads, matrices)
+        return rotated(module.wq_b(q_resid[:, tokens].contiguous()), module.n_heads, matrices[:, tokens])
+
+    keys = rotated(module.k_norm(module.wk(hidden_states)), 1, matrices).squeeze(2)
     weights = module.weights_proj(hidden_states.to(module.weights_proj.weight.dtype)).float()
-    return q, k[:, :, 0], weights * (module.n_heads**-0.5 * module.softmax_scale)
+    return queries, keys, weights * (module.n_heads**-0.5 * module.softmax_scale)
 
 
 class _ReachedScorer(Exception):
@@ -140,7 +147,7 @@ def _stop(scorer: torch.nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
     raise _ReachedScorer(*arguments)
 
 
-def _stock_operands(module: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _stock_operands(module: Any, *args: Any, **kwargs: Any) -> tuple[Queries, torch.Tensor, torch.Tensor]:
     """Runs V4's own `forward` as far as its scorer, by when it has pooled the keys and updated the cache."""
     scorer = module.scorer
     try:
@@ -150,7 +157,8 @@ def _stock_operands(module: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tenso
         q, keys, hidden_states = reached.args
     else:
         raise RuntimeError(f"{type(module).__name__}.forward never called its scorer, so it cannot be swapped")
-    return q, keys, scorer.weights_proj(hidden_states).float() * (scorer.weights_scaling * scorer.softmax_scale)
+    weights = scorer.weights_proj(hidden_states).float() * (scorer.weights_scaling * scorer.softmax_scale)
+    return lambda tokens: q[:, tokens], keys, weights
 
 
 def _token_geometry(module: Any) -> dict[str, int]:
@@ -167,8 +175,8 @@ def _group_geometry(module: Any) -> dict[str, int]:
 
 
 _TOKEN_FORWARDS: dict[str, Forward] = {
-    "hidden_states q_resid position_embeddings attention_mask position_ids past_key_values": _tokens_under_dense_mask,
-    "hidden_states q_resid position_embeddings attention_mask position_ids cache": _tokens_under_dense_mask,
+    "hidden_states q_resid position_embeddings attention_mask position_ids past_key_values": _tokens_under_mask,
+    "hidden_states q_resid position_embeddings attention_mask position_ids cache": _tokens_under_mask,
     "hidden_states q_resid position_embeddings attention_mask cache kwargs": _tokens_under_counts,
 }
 _GROUP_FORWARDS: dict[str, Forward] = {
@@ -177,7 +185,7 @@ _GROUP_FORWARDS: dict[str, Forward] = {
     "hidden_states q_residual position_ids attention_mask cache kwargs": _groups_under_counts,
 }
 KINDS = {
-    "DeepseekV32Indexer": Kind(_token_geometry, _TOKEN_FORWARDS, "wq_b", "apply_rotary_pos_emb"),
-    "GlmMoeDsaIndexer": Kind(_token_geometry, _TOKEN_FORWARDS, "wq_b", "apply_rotary_pos_emb_interleave"),
+    "DeepseekV32Indexer": Kind(_token_geometry, _TOKEN_FORWARDS, "wq_b"),
+    "GlmMoeDsaIndexer": Kind(_token_geometry, _TOKEN_FORWARDS, "wq_b", interleaved=True),
     "DeepseekV4Indexer": Kind(_group_geometry, _GROUP_FORWARDS, "q_b_proj"),
 }

@@ -4,7 +4,7 @@ Keys are numbered by *rank*, their order within a batch entry once padding is le
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,9 +35,11 @@ class Visibility(NamedTuple):
     """int32 [batch, keys]: the index that the host expects for each rank. None if that is the rank."""
     filler: torch.Tensor | None = None
     """int32 [batch, tokens, 1]: what fills a short row. None for -1."""
+    real: np.ndarray | None = None
+    """bool [batch, keys so far], given with `stored_at`: which of the host's keys are no padding."""
 
 
-Reader = Callable[[IndexerConfig, torch.Tensor, Shape], Visibility]
+Reader = Callable[[IndexerConfig, Any, Shape], Visibility]
 
 
 def from_positions(config: IndexerConfig, position_ids: torch.Tensor, shape: Shape) -> Visibility:
@@ -95,11 +97,15 @@ def from_dense(config: IndexerConfig, mask: torch.Tensor, shape: Shape) -> Visib
         (seen > 0) & (np.take_along_axis(starts_so_far, first, 1) != np.take_along_axis(starts_so_far, last, 1)),
         "attention_mask must give tokens that share a key the same first key, got a moving window",
     )
-    visibility = Visibility(first, seen, filler=summary[3, ..., None].int())
+    return skip_padding(Visibility(first, seen, filler=summary[3, ..., None].int()), real, used)
+
+
+def skip_padding(visibility: Visibility, real: np.ndarray, on_device: torch.Tensor) -> Visibility:
+    """For a host that keeps padding among its keys. `on_device` is `real`, with a column for every key."""
     if (real[:, :-1] >= real[:, 1:]).all():  # no padding comes before a key
         return visibility
-    columns = torch.argsort((~used).int(), dim=1, stable=True)
-    return visibility._replace(stored_at=columns, reported_as=columns.int())
+    columns = torch.argsort((~on_device).view(torch.uint8), dim=1, stable=True)
+    return visibility._replace(stored_at=columns, reported_as=columns.int(), real=real)
 
 
 def _summarise(mask: torch.Tensor, used: torch.Tensor) -> torch.Tensor:

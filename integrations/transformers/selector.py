@@ -1,4 +1,4 @@
-"""One model's selection: picks the precision, and plans once for all the layers of a step."""
+"""One model's indexers and scratch: picks the precision, and plans once for all the layers of a step."""
 
 import dataclasses
 import threading
@@ -8,32 +8,45 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsa_indexer import Indexer, IndexerConfig, checks
+from dsa_indexer import Indexer, IndexerConfig, SparseAttention, checks
 from dsa_indexer.budget import Budget
 from dsa_indexer.dispatch import BACKENDS
 from dsa_indexer.integrations.transformers.float32 import Float32Step, tile_shape
+from dsa_indexer.integrations.transformers.in_place import InPlaceStep
 from dsa_indexer.integrations.transformers.masks import Reader, Shape, Visibility
 from dsa_indexer.integrations.transformers.paged import PagedStep
+from dsa_indexer.integrations.transformers.rounded_keys import Rounded, RoundedKeys
 from dsa_indexer.intmath import pow2_ceil
+from dsa_indexer.latent_format import AttentionShape
 from dsa_indexer.planning.rows import iota, take
+from dsa_indexer.platforms import without_autocast
 
 FIXED_BY_WEIGHTS = ("num_heads", "head_dim", "compress_ratio")
-FIXED_BY_ATTENTION = {"selects": "keys", "head_groups": None}
+FIXED_BY_ATTENTION = {
+    "selects": "keys",
+    "head_groups": None,
+    "first_keys": 0,
+    "recent_keys": 0,
+    "candidate_block_size": None,
+    "candidate_topk_blocks": None,
+}
 PAGE_KEYS = 128
 MAX_NUM_SEQS = 128
+PIECE_SHARE = 1 / 4  # of the budget
+QUERY_COPIES, RESULT_COPIES = 4, 4  # that projecting and rotating a piece make, and renumbering
 
-Select = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+Queries = Callable[[slice], torch.Tensor]  # projects some of the step's tokens: [batch, tokens, heads, dim]
 
 
 class _Step(NamedTuple):
-    mask_memory: "weakref.ref[torch.UntypedStorage]"  # weak, since a dense mask may take gigabytes
+    mask_memory: "weakref.ref[Any]"  # weak, since a dense mask may take gigabytes
     signature: tuple[Any, ...]
     visibility: Visibility
-    select: Select
+    planned: Any  # a Float32Step, InPlaceStep or PagedStep
 
 
 class Selector:
-    """It keeps no keys between calls, so whatever the host does to its cache (beams, cropping, offloading) holds."""
+    """The keys are the host's, so whatever it does to its cache (beams, cropping, offloading) holds."""
 
     def __init__(self, geometry: dict[str, int], backend: str, overrides: dict[str, Any]) -> None:
         checks.choice("backend", backend, ("auto", *BACKENDS))
@@ -49,7 +62,11 @@ class Selector:
         self._config = IndexerConfig(**{**defaults, "cache_dtype": "bf16", **geometry, **overrides})
         self._arguments = geometry, backend, overrides
         self._backend, self._overridden = backend, set(overrides)
-        self._indexers: dict[torch.device, Indexer] = {}
+        self.topk = self._config.topk
+        self.rounded_keys = RoundedKeys()
+        self._piece_bytes = Budget.on(torch.device("cpu"), self._config.max_scratch_mb).part(PIECE_SHARE).bytes
+        self._indexers: dict[tuple[torch.device, bool], Indexer] = {}
+        self._attentions: dict[tuple[torch.device, AttentionShape], SparseAttention] = {}
         self._step: _Step | None = None
         self._layer = 0
         self._lock = threading.Lock()  # threads that share a model share its scratch
@@ -65,38 +82,98 @@ class Selector:
             )  # refuses too small a budget
             return f"{summary}, FP32 keys, PyTorch tiles"
         summary += f", {self._config.key_format.name} keys"
-        return summary if device.type == "meta" else f"{summary}, {self._indexer(device).backend} back end"
+        if device.type == "meta":
+            return summary
+        return f"{summary}, {self._indexer(device, in_place=not self._rounds(dtype)).backend} back end"
+
+    def pieces(self, count: int, bytes_each: int) -> list[slice]:
+        """Cuts work that is no back end's, so that its temporaries take a share of the budget."""
+        size = 1 << max(self._piece_bytes // bytes_each, 1).bit_length() - 1
+        return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
     def select(
-        self, layer: int, q: torch.Tensor, keys: torch.Tensor, weights: torch.Tensor, mask: torch.Tensor, read: Reader
+        self,
+        layer: int,
+        queries: Queries,
+        keys: torch.Tensor,
+        weights: torch.Tensor,
+        mask: Any,
+        read: Reader,
+        earlier: Rounded | None = None,
     ) -> torch.Tensor:
-        """int32 [batch, tokens, topk], numbered as the host expects, from keys [batch, keys, dim]."""
-        if q.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("an enabled model reads its mask on the host, so a CUDA graph cannot capture it whole")
-        if not (q.numel() and keys.numel()):
-            return torch.full((*q.shape[:2], self._config.topk), -1, dtype=torch.int32, device=q.device)
-        with self._lock, torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-            _, _, visibility, select = self._step_for(layer, q, keys, mask, read)
-            if visibility.stored_at is not None:
-                keys = keys.gather(1, visibility.stored_at[..., None].expand_as(keys))
-            return _renumber(visibility, select(q, keys, weights))
+        """int32 [batch, tokens, topk], numbered as the host expects, from keys [batch, keys, dim].
 
-    def _step_for(self, layer: int, q: torch.Tensor, keys: torch.Tensor, mask: torch.Tensor, read: Reader) -> _Step:
+        `earlier` is what `rounded_keys` had for the layer.
+        """
+        (batch, tokens, heads), device = weights.shape, weights.device
+        if weights.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("an enabled model reads its mask on the host, so a CUDA graph cannot capture it whole")
+        if not (weights.numel() and keys.numel()):
+            return torch.full((batch, tokens, self.topk), -1, dtype=torch.int32, device=device)
+        token_bytes = QUERY_COPIES * heads * keys.shape[2] * keys.element_size() + RESULT_COPIES * 4 * self.topk
+        pieces = self.pieces(tokens, batch * token_bytes)
+        with self._lock, torch.no_grad():
+            q = queries(pieces[0])
+            _, _, visibility, planned = self._step_for(layer, q, keys, Shape(batch, tokens, keys.shape[1]), mask, read)
+            laid_out = self._lay_out(planned, keys, earlier)
+
+            def select(piece: slice, q: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+                with without_autocast(device):
+                    return _renumber(visibility, piece, planned.select(piece, q, laid_out, weights))
+
+            if len(pieces) == 1:
+                return select(pieces[0], q, weights)
+            indices = torch.empty((batch, tokens, self.topk), dtype=torch.int32, device=device)
+            for piece in pieces:
+                q = queries(piece) if piece.start else q
+                indices[:, piece] = select(piece, q, weights[:, piece])
+            return indices
+
+    def attention(self, device: torch.device, shape: AttentionShape) -> SparseAttention:
+        if (device, shape) not in self._attentions:
+            self._attentions[device, shape] = SparseAttention(self._indexer(device), *shape)
+        return self._attentions[device, shape]
+
+    def attend(
+        self, shape: AttentionShape, q: torch.Tensor, latents: torch.Tensor, slots: torch.Tensor
+    ) -> torch.Tensor:
+        with self._lock:
+            return self.attention(q.device, shape)(q, latents, slots)
+
+    def _step_for(
+        self, layer: int, q: torch.Tensor, keys: torch.Tensor, shape: Shape, mask: Any, read: Reader
+    ) -> _Step:
         """Only a later layer may reuse a step: between two passes, a mask can be refilled in place."""
-        shape, paged = Shape(q.shape[0], q.shape[1], keys.shape[1]), self._paged(q.dtype, keys.dtype)
-        memory, step = mask.untyped_storage(), self._step
-        signature = shape, paged, q.device, mask.storage_offset(), mask.shape, mask.stride()
+        memory, step = mask, self._step
+        signature: tuple[Any, ...] = shape, q.dtype, keys.dtype, q.device
+        if isinstance(mask, torch.Tensor):
+            memory, signature = mask.untyped_storage(), (*signature, mask.storage_offset(), mask.shape, mask.stride())
         if step is None or layer <= self._layer or step.mask_memory() is not memory or step.signature != signature:
             visibility = read(self._config, mask, shape)
             self._fit(int(visibility.seen.max()))
-            planned = (
-                PagedStep(self._indexer(q.device), visibility, shape)
-                if paged
-                else Float32Step(self._config, visibility, shape, q.device)
+            step = self._step = _Step(
+                weakref.ref(memory), signature, visibility, self._plan(visibility, shape, q, keys)
             )
-            step = self._step = _Step(weakref.ref(memory), signature, visibility, planned.select)
         self._layer = layer
         return step
+
+    def _plan(self, visibility: Visibility, shape: Shape, q: torch.Tensor, keys: torch.Tensor) -> Any:
+        if not self._paged(q.dtype, keys.dtype):
+            return Float32Step(self._config, visibility, shape, q.device)
+        # Whole pages are faster to read, which repays a prefill's copy.
+        if shape.tokens > 1 or self._rounds(keys.dtype) or visibility.first.any():
+            return PagedStep(self._indexer(q.device), visibility, shape)
+        return InPlaceStep(self._indexer(q.device, in_place=True), visibility, shape)
+
+    def _lay_out(self, planned: Any, keys: torch.Tensor, earlier: Rounded | None) -> Any:
+        if not (isinstance(planned, PagedStep) and self._rounds(keys.dtype)):
+            return planned.lay_out(keys)
+        rounded = planned.update(keys, earlier)
+        self.rounded_keys.keep(keys, rounded)
+        return rounded.cache
+
+    def _rounds(self, key_dtype: torch.dtype) -> bool:
+        return key_dtype != self._config.key_format.dtype
 
     def _paged(self, q_dtype: torch.dtype, key_dtype: torch.dtype) -> bool:
         """The back ends hold BF16 exactly. Anything wider they would round, so that has to be asked for."""
@@ -109,10 +186,13 @@ class Selector:
             )
         return False
 
-    def _indexer(self, device: torch.device) -> Indexer:
-        if device not in self._indexers:
-            self._indexers[device] = Indexer(self._config, device, self._backend)
-        return self._indexers[device]
+    def _indexer(self, device: torch.device, in_place: bool = False) -> Indexer:
+        if (device, in_place) not in self._indexers:
+            config, sibling = self._config, None
+            if in_place:
+                config, sibling = dataclasses.replace(config, block_size=config.compress_ratio), self._indexer(device)
+            self._indexers[device, in_place] = Indexer(config, device, self._backend, share_scratch_with=sibling)
+        return self._indexers[device, in_place]
 
     def _fit(self, longest: int) -> None:
         """The stock model has no longest sequence, so neither has this one unless it was given one."""
@@ -122,9 +202,10 @@ class Selector:
                 raise ValueError(f"a sequence must have at most max_model_len ({limit}) tokens, got {longest}")
             self._config = dataclasses.replace(self._config, max_model_len=pow2_ceil(longest))
             self._indexers.clear()
+            self._attentions.clear()
 
 
-def _renumber(visibility: Visibility, ranks: torch.Tensor) -> torch.Tensor:
+def _renumber(visibility: Visibility, tokens: slice, ranks: torch.Tensor) -> torch.Tensor:
     if visibility.reported_as is None and visibility.filler is None:
         return ranks
     empty = ranks < 0
@@ -133,4 +214,4 @@ def _renumber(visibility: Visibility, ranks: torch.Tensor) -> torch.Tensor:
         ranks = take(visibility.reported_as, ranks.clamp_(min=0).add_(iota(batch, ranks)[:, None, None] * keys))
     if visibility.filler is None:
         return ranks.masked_fill_(empty, -1)
-    return torch.where(empty, visibility.filler, ranks, out=ranks)
+    return torch.where(empty, visibility.filler[:, tokens], ranks, out=ranks)

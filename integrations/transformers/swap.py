@@ -1,13 +1,14 @@
-"""Swaps the `forward` of a model's indexer modules. Their weights, names and hooks stay as they are."""
+"""Swaps the `forward` of a model's indexer and attention modules. Their weights, names and hooks stay as they are."""
 
 import inspect
-import sys
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
-from dsa_indexer.integrations.transformers import forwards
-from dsa_indexer.integrations.transformers.forwards import Forward
+from dsa_indexer.integrations.transformers import attention, deferred, forwards, host
+from dsa_indexer.integrations.transformers.forwards import Call, Forward
+from dsa_indexer.integrations.transformers.latents import Rooms
 from dsa_indexer.integrations.transformers.selector import Selector
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -19,15 +20,17 @@ FORWARD_NAMES = ("_old_forward", "forward")
 
 
 def enable(model: Model, *, backend: str = "auto", **config_overrides: Any) -> Model:
-    """Makes `model` select its keys with dsa-indexer, in place, and returns it. A second call replaces the first.
+    """Makes `model` select its keys, and attend to them, with dsa-indexer. It is changed in place, and returned.
+
+    A second call replaces the first. The attention of V4 stays its own.
 
     Args:
         model: a DeepSeek V3.2, GLM-5 or DeepSeek V4 model of transformers, or a module that holds one.
         backend: as for `Indexer`.
         config_overrides: fields of `IndexerConfig`. Without `cache_dtype`, scoring keeps the model's precision.
     """
-    kinds = {module: forwards.kind_of(module) for module in _modules(model)}
-    indexers = {module: kind for module, kind in kinds.items() if kind is not None}
+    names = {module: host.class_name(module) for module in _modules(model)}
+    indexers = {module: forwards.KINDS[name] for module, name in names.items() if name in forwards.KINDS}
     if not indexers:
         raise ValueError(
             f"model must be transformers' own {MODELS}, with a layer that has an indexer; got {type(model).__name__}"
@@ -36,38 +39,53 @@ def enable(model: Model, *, backend: str = "auto", **config_overrides: Any) -> M
     geometries = [kind.geometry(module) for module, kind in indexers.items()]
     if any(geometry != geometries[0] for geometry in geometries):
         raise ValueError(f"model must hold indexers of one geometry, got {geometries}: enable each part by itself")
-    selector = Selector(geometries[0], backend, config_overrides)
-    swapped = [_Swapped(module, _forward_of(module), selector, layer) for layer, module in enumerate(indexers)]
+    selector, rooms, swapped = Selector(geometries[0], backend, config_overrides), Rooms(), []
+    for layer, (module, kind) in enumerate(indexers.items()):
+        swapped.append(_Swapped(module, kind.forwards, forwards.describe, selector, rooms, layer))
+    for layer, module in enumerate(module for module, name in names.items() if name in attention.FORWARDS):
+        swapped.append(_Swapped(module, attention.FORWARDS[names[module]], attention.describe, selector, rooms, layer))
     for each in swapped:
         each.describe()  # builds what will run, so that a refusal comes now and leaves the model as it was
     disable(model)
     for each in swapped:
         each.install()
+    deferred.install(model, _is_swapped)
     return model
 
 
 def disable(model: Model) -> Model:
-    """Gives `model` its stock indexer back, if it was swapped, and returns it."""
+    """Gives `model` its stock indexer and attention back, if they were swapped, and returns it."""
     for module in _modules(model):
         for name in FORWARD_NAMES:
             if isinstance(swapped := vars(module).get(name), _Swapped):
                 swapped.uninstall(name)
+    deferred.uninstall(model)
     return model
 
 
 class _Swapped:
     """Stands as one module's `forward`. A class, not a closure, so that a copied model gets a copy of it."""
 
-    def __init__(self, module: torch.nn.Module, forward: Forward, selector: Selector, layer: int) -> None:
-        self._module, self._forward, self._selector, self._layer = module, forward, selector, layer
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        known: dict[str, Forward],
+        describe: Callable[[Any, Selector], str],
+        selector: Selector,
+        rooms: Rooms,
+        layer: int,
+    ) -> None:
+        self._module, self._forward, self._describe = module, _forward_of(module, known), describe
+        self._selector, self._rooms, self._layer = selector, rooms, layer
         self._replaced: Any = None
 
     @torch.compiler.disable  # a step is planned on the host
-    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return self._forward(self._module, forwards.Call(self._selector, self._layer), *args, **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = Call(self._selector, self._rooms, self._layer, self._stock())
+        return self._forward(self._module, call, *args, **kwargs)
 
     def describe(self) -> str:
-        return f"dsa-indexer: {self._selector.describe(*forwards.placement(self._module))}"
+        return f"dsa-indexer: {self._describe(self._module, self._selector)}"
 
     def install(self) -> None:
         attributes = vars(self._module)
@@ -79,7 +97,14 @@ class _Swapped:
         attributes = vars(self._module)
         del attributes["extra_repr"], attributes[name]
         if self._replaced is not None or name != "forward":
-            attributes[name] = self._replaced or type(self._module).forward.__get__(self._module)
+            attributes[name] = self._stock()
+
+    def _stock(self) -> Forward:
+        return self._replaced or type(self._module).forward.__get__(self._module)
+
+
+def _is_swapped(module: torch.nn.Module) -> bool:
+    return any(isinstance(vars(module).get(name), _Swapped) for name in FORWARD_NAMES)
 
 
 def _modules(model: Any) -> list[torch.nn.Module]:
@@ -88,22 +113,17 @@ def _modules(model: Any) -> list[torch.nn.Module]:
     return list(model.modules())
 
 
-def _release() -> str:
-    return sys.modules["transformers"].__version__
-
-
 def _check_release() -> None:
-    if tuple(int(part) for part in _release().split(".")[:2]) < OLDEST_RELEASE:
-        raise RuntimeError(f"transformers must be {'.'.join(map(str, OLDEST_RELEASE))} or later, got {_release()}")
+    if host.release() < OLDEST_RELEASE:
+        raise RuntimeError(f"transformers must be {'.'.join(map(str, OLDEST_RELEASE))} or later, got {host.version()}")
 
 
-def _forward_of(module: torch.nn.Module) -> Forward:
-    """Releases differ in how they tell an indexer what each token sees, and its signature shows which way."""
-    known = forwards.KINDS[type(module).__name__].forwards
+def _forward_of(module: torch.nn.Module, known: dict[str, Forward]) -> Forward:
+    """Releases differ in how they tell a module what each token sees, and its signature shows which way."""
     names = " ".join(list(inspect.signature(type(module).forward).parameters)[1:])
     if names not in known:
         raise RuntimeError(
-            f"{type(module).__name__}.forward of transformers {_release()} takes ({names}), which this release of "
+            f"{type(module).__name__}.forward of transformers {host.version()} takes ({names}), which this release of "
             f"dsa-indexer does not know; it knows ({'), ('.join(known)})"
         )
     return known[names]

@@ -1,180 +1,252 @@
-"""Checks one layer's indexer module, stock and enabled, and then gives its time and peak memory.
+"""Times `generate` on a model of a few layers, stock and enabled, and gives its peak memory.
 
-The indexer has the model's real sizes and random BF16 weights; the layer around it is tiny, and is not timed.
+The layers have the model's real sizes and random weights. The enabled model's results are checked before it is timed.
 """
 
 import argparse
-import copy
+import contextlib
 import functools
+import gc
+import itertools
+import json
 import statistics
 import sys
 import time
-from importlib import metadata
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
 from dsa_indexer import Indexer, IndexerConfig
-from dsa_indexer.integrations.transformers import disable, enable
-from dsa_indexer.integrations.transformers.selector import Selector
+from dsa_indexer.integrations.transformers import disable, enable, host
+from dsa_indexer.integrations.transformers.selector import Queries, Selector
+from dsa_indexer.key_format import CACHE_DTYPES
 from dsa_indexer.scripts.bench import transformers_models as models
 from dsa_indexer.scripts.support import verify
 from dsa_indexer.scripts.support.memory import peak_scratch
+from dsa_indexer.scripts.support.sizes import size
 
-REAL_SIZES = ("hidden_size", "q_lora_rank", "index_n_heads", "index_head_dim", "index_topk")
-ONE_LAYER: dict[str, dict[str, Any]] = {
-    "deepseek_v32": {"qk_rope_head_dim": 64},
-    "glm_moe_dsa": {"qk_rope_head_dim": 64, "indexer_types": ["full"]},
-    "deepseek_v4": {"head_dim": 256, "layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"]},
-}
-TINY = {"qk_rope_head_dim": 8, "head_dim": 32}
-FILL_TOKENS, REPEATS, CHECKED_ROWS = 4096, 5, 3
+CHECKED_STEPS = 2  # the prefill, and the first decode
+ATTENTION_TOLERANCE = 2**-4  # of a row's norm. Rounding to BF16 stays well within it, and other keys go far beyond
+SEARCH_STEPS = 8  # stock's longest prompt is found to within this part of the last one that it took
+HEADER = "| Prompt | Model | Prefill, s | Peak, MiB | Decode, ms a token |\n|--:|---|--:|--:|--:|"
 
 
-class Reached(Exception):
-    pass
+@contextlib.contextmanager
+def checking(model: Any, cache_dtype: str) -> Iterator[None]:
+    """For one call of `generate`, on one prompt without padding. Raises `verify.Mismatch`."""
+    checker = Checker(model, cache_dtype)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Selector, "select", lambda *call: checker.select(*call)))
+        for module in models.latent_attentions(model):
+            stack.enter_context(module.register_forward_hook(checker.check_attention, with_kwargs=True))
+        yield
 
 
-class Layer:
-    def __init__(self, args: argparse.Namespace) -> None:
+def checked_rows(tokens: int) -> set[int]:
+    return {tokens // 2, tokens - 1}
+
+
+class Checker:
+    def __init__(self, model: Any, cache_dtype: str) -> None:
+        config = model.config
+        fields = {"num_heads": config.index_n_heads, "head_dim": config.index_head_dim, "topk": config.index_topk}
+        self._judge = Indexer(IndexerConfig(**fields, cache_dtype=cache_dtype), model.device, "reference")
+        self._ratio = getattr(models.indexers(model)[0], "compress_rate", 1)
+        self._select = Selector.select
+        self._steps: Counter[Any] = Counter()
+        self._tokens: Counter[int] = Counter()
+        self._latents: dict[Any, list[torch.Tensor]] = {}
+        self._selected: dict[int, torch.Tensor] = {}  # the latest indexer's rows, which later layers may share
+
+    def select(
+        self, selector: Selector, layer: int, queries: Queries, keys: torch.Tensor, weights: torch.Tensor, *rest: Any
+    ) -> torch.Tensor:
+        """Holds the selection against FP64, on the queries and keys that the module made."""
+        if not self._is_checked(layer):
+            return self._select(selector, layer, queries, keys, weights, *rest)
+        tokens, q_rows = weights.shape[1], {}
+
+        def recorded(piece: slice) -> torch.Tensor:
+            q = queries(piece)
+            q_rows.update(
+                {
+                    row: q[0, row - piece.start].clone()
+                    for row in checked_rows(tokens)
+                    if piece.start <= row < piece.stop
+                }
+            )
+            return q
+
+        indices = self._select(selector, layer, recorded, keys, weights, *rest)
+        stored = verify.quantized_keys(self._judge, keys[0])
+        for row, q in q_rows.items():
+            visible = stored.first((self._tokens[layer] + row + 1) // self._ratio)
+            verify.check_random_row(self._judge, q, weights[0, row], visible, indices[0, row])
+        self._selected = {row: indices[0, row].clone() for row in q_rows}
+        self._tokens[layer] += tokens
+        return indices
+
+    def check_attention(self, module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        """Holds the output against the selected keys and values, as transformers' own functions make them."""
+        if not self._is_checked(module):
+            return
+        hidden, (cos, sin) = kwargs["hidden_states"], kwargs["position_embeddings"]
+        rope, nope = host.modeling(module).apply_rotary_pos_emb_interleave, module.qk_nope_head_dim
+        widths = module.kv_lora_rank, module.qk_rope_head_dim
+        latent, rotary = module.kv_a_proj_with_mqa(hidden)[:, None].split(widths, 3)
+        steps = self._latents.setdefault(module, [])
+        steps.append(torch.cat((module.kv_a_layernorm(latent), rope(rotary, rotary, cos, sin)[1]), 3))
+        latents = torch.cat(steps, 2)
+        for row, selected in self._selected.items():
+            keys, values = module.expand_kv(*latents[:, :, selected[selected >= 0].long()].split(widths, 3))
+            q = module.q_b_proj(module.q_a_layernorm(module.q_a_proj(hidden[:, row]))).view(
+                1, -1, 1, module.qk_head_dim
+            )
+            q_rotary = rope(q[..., nope:], q[..., nope:], cos[:, row, None], sin[:, row, None])[0]
+            logits = torch.cat((q[..., :nope], q_rotary), 3).float() @ keys.float().mT * module.scaling
+            expected = module.o_proj((logits.softmax(3) @ values.float()).flatten().to(hidden.dtype)).float()
+            error = float((output[0][0, row] - expected).norm() / expected.norm())
+            verify.require(error < ATTENTION_TOLERANCE, f"layer {module.layer_idx}'s attention is off by {error:.1%}")
+
+    def _is_checked(self, caller: Any) -> bool:
+        self._steps[caller] += 1
+        return self._steps[caller] <= CHECKED_STEPS
+
+
+class Run(NamedTuple):
+    tokens: torch.Tensor  # the prompt's too
+    cache: Any
+    seconds: list[float]  # of each step
+
+    @property
+    def decode_cell(self) -> str:
+        return f"{1e3 * statistics.median(self.seconds[1:]):,.2f}"
+
+
+class Bench:
+    def __init__(self, family: str, args: argparse.Namespace) -> None:
+        fields = {**({} if args.tiny else models.real_sizes(family)), **args.fields}
+        with torch.device(args.device):
+            self.model = models.build(family, getattr(torch, args.dtype), **fields)
+        self.model.set_experts_implementation("eager")
+        self._args, self._meter = args, Indexer(IndexerConfig(), self.model.device, "reference")
+        self._stock_cells: dict[int, str | None] = {}
+        self.wrong = 0
+
+    def lengths(self) -> list[int]:
+        """Those asked for, and the longest that stock reaches if that lies between two of them."""
+        asked = sorted(set(self._args.context))
+        reached = list(itertools.takewhile(self._stock, asked))
+        if not 0 < len(reached) < len(asked):
+            return asked
+        low, high, step = reached[-1], asked[len(reached)], max(reached[-1] // SEARCH_STEPS, 1)
+        while high - low > step:
+            middle = low + max((high - low) // (2 * step), 1) * step
+            low, high = (middle, high) if self._stock(middle) else (low, middle)
+        return sorted({*asked, low})
+
+    def compare(self, length: int) -> None:
+        """Where stock cannot take the prompt, it decodes from the cache that the enabled model has filled."""
+        stock, run = self._stock(length), None
+        for cache_dtype in self._args.cache_dtype or [None]:
+            run = None  # frees its cache
+            try:
+                run, cells = self._enabled(length, cache_dtype)
+            except torch.OutOfMemoryError:
+                cells = "Out of memory | |"
+            except verify.Mismatch as error:
+                cells, self.wrong = f"Wrong: {error} | |", self.wrong + 1
+            name = f"Enabled, {cache_dtype.upper()} keys" if cache_dtype else "Enabled"
+            print(f"| {length:,} | {name} | {cells} |", flush=True)
+        if stock is None:
+            stock = "Out of memory | |"
+            with contextlib.suppress(torch.OutOfMemoryError):
+                disable(self.model)
+                stock += "" if run is None else f" {self._generate(run.tokens, run.cache).decode_cell}"
+        print(f"| {length:,} | Stock | {stock} |", flush=True)
+
+    def _stock(self, length: int) -> str | None:
+        """None if it runs out of memory, as it then would on any longer prompt."""
+        if any(cells is None and failed <= length for failed, cells in self._stock_cells.items()):
+            return None
+        if length not in self._stock_cells:
+            self._stock_cells[length], prompt = None, self._prompt(length)
+            disable(self.model)
+            with contextlib.suppress(torch.OutOfMemoryError):
+                self._generate(prompt)
+                self._stock_cells[length] = self._measure(prompt, lambda: None)[1]
+        return self._stock_cells[length]
+
+    def _enabled(self, length: int, cache_dtype: str | None) -> tuple[Run, str]:
+        switch = functools.partial(enable, self.model, **({"cache_dtype": cache_dtype} if cache_dtype else {}))
+        switch()
+        prompt = self._prompt(length)
+        with checking(self.model, cache_dtype or "bf16"):
+            checked = self._generate(prompt).tokens
+        run, cells = self._measure(prompt, switch)
+        verify.require(torch.equal(run.tokens, checked), "the timed run gave other tokens than the checked one")
+        return run, cells
+
+    def _measure(self, prompt: torch.Tensor, switch: Callable[[], object]) -> tuple[Run, str]:
+        """The peak is that of a first call after `switch`, so it includes the scratch that a back end holds."""
+        runs: list[Run] = []
+        switch()
+        peak = peak_scratch(self._meter, lambda: runs.append(self._generate(prompt)))
+        run = runs[0] if prompt.is_cuda else self._generate(prompt)  # elsewhere, counting bytes takes time
+        return run, f"{run.seconds[0]:,.3f} | {peak / 2**20:,.0f} | {run.decode_cell}"
+
+    def _prompt(self, length: int) -> torch.Tensor:
+        if self.model.device.type == "cuda":  # blocks of another run's sizes would fragment this one's memory
+            gc.collect()
+            torch.cuda.empty_cache()
+        shape, random = (1, length), torch.Generator().manual_seed(0)
+        return torch.randint(1, self.model.config.vocab_size, shape, generator=random).to(self.model.device)
+
+    def _generate(self, tokens: torch.Tensor, cache: Any = None) -> Run:
         import transformers
 
-        defaults = transformers.AutoConfig.for_model(args.model)
-        fields = {name: TINY.get(name, value) if args.tiny else value for name, value in ONE_LAYER[args.model].items()}
-        if not args.tiny:
-            fields.update({name: getattr(defaults, name) for name in (*REAL_SIZES, "initializer_range")})
-        with torch.device(args.device):
-            self.model = models.build(args.model, num_hidden_layers=1, **fields).bfloat16()
-        self.model.set_experts_implementation("eager")
-        (self.module,) = models.indexers(self.model)
-        self.device, self.ratio = self.model.device, getattr(self.module, "compress_rate", 1)
-        self.unscored_tokens = (self.module.index_topk + 1) * self.ratio - 1
-        if not (args.context > self.unscored_tokens and 1 < args.chunk < args.context):
-            raise SystemExit(f"--context must exceed {self.unscored_tokens} and --chunk, and --chunk must exceed 1")
-        self.inputs = torch.randn((1, args.context, self.model.config.hidden_size), device=self.device).bfloat16()
-        self.cache, self.cached = transformers.DynamicCache(config=self.model.config), 0
+        cache, times = transformers.DynamicCache(config=self.model.config) if cache is None else cache, []
 
-    def arguments(self, tokens: int) -> Any:
-        """What the model passes its indexer for the last `tokens` tokens. Ask for fewer each time."""
-        enable(self.model)
-        while self.cached < self.inputs.shape[1] - tokens:
-            self._run(min(self.cached + FILL_TOKENS, self.inputs.shape[1] - tokens), self.cache)
-            self.cached = self.cache.get_seq_length()
+        def note_time(_: Any = None, scores: Any = None) -> Any:
+            self._meter.runtime.platform.synchronize()
+            times.append(time.perf_counter())
+            return scores
 
-        def stop(module: Any, args: Any, kwargs: Any) -> None:
-            raise Reached(args, kwargs)
-
-        try:
-            with self.module.register_forward_pre_hook(stop, with_kwargs=True):
-                self._run(self.inputs.shape[1], copy.deepcopy(self.cache))
-        except Reached as reached:
-            return reached.args
-
-    def call(self, args: Any, kwargs: Any) -> Any:
-        """One call of the indexer, on a copy of the cache."""
-
-        def own(value: Any) -> Any:
-            return copy.deepcopy(value) if isinstance(value, type(self.cache)) else value
-
-        args, kwargs = [own(value) for value in args], {name: own(value) for name, value in kwargs.items()}
-        return lambda: self.module(*args, **kwargs)
-
-    def _run(self, stop: int, cache: Any) -> Any:
-        name = "cache" if models.RELEASE >= (5, 24) else "past_key_values"
-        self.model.model(inputs_embeds=self.inputs[:, self.cached : stop], use_cache=True, **{name: cache})
-
-
-def checked(layer: Layer, arguments: Any, cache_dtype: str) -> torch.Tensor:
-    """Holds a few rows against FP64, on the queries and keys that the module made."""
-    config, select, seen = layer.model.config, Selector.select, []
-
-    def recording(*call: Any) -> torch.Tensor:
-        seen.append(call[2:5])
-        return select(*call)
-
-    with mock.patch.object(Selector, "select", recording):
-        indices = layer.call(*arguments)()[0]
-    (q,), (keys,), (weights,) = seen[0]
-    fields = {"num_heads": config.index_n_heads, "head_dim": config.index_head_dim, "topk": config.index_topk}
-    judge = Indexer(IndexerConfig(**fields, cache_dtype=cache_dtype), layer.device, "reference")
-    keys = verify.quantized_keys(judge, keys)
-    for row in {len(q) - 1 - len(q) * part // (CHECKED_ROWS + 1) for part in range(CHECKED_ROWS)}:
-        visible = (layer.inputs.shape[1] - len(q) + row + 1) // layer.ratio
-        if visible > config.index_topk:
-            verify.check_random_row(judge, q[row], weights[row], keys.first(visible), indices[row])
-    return indices
-
-
-def share_in_common(layer: Layer, ours: torch.Tensor, stock: torch.Tensor) -> Any:
-    """Over the rows that have more keys than they select."""
-    scored = layer.inputs.shape[1] - layer.unscored_tokens
-    ours, stock = (rows[-scored:].long().contiguous() for rows in (ours, stock))
-    return float((ours.gather(1, torch.searchsorted(ours, stock).clamp(max=ours.shape[1] - 1)) == stock).float().mean())
-
-
-def cells(layer: Layer, arguments: Any, switch: Any) -> Any:
-    """The peak is that of a first call after `switch`, so it includes the scratch that a back end goes on holding."""
-    meter, times = Indexer(IndexerConfig(), layer.device, "reference"), []
-    for _ in range(REPEATS):
-        call = layer.call(*arguments)
-        meter.runtime.platform.synchronize()
-        start = time.perf_counter()
-        call()
-        meter.runtime.platform.synchronize()
-        times.append(time.perf_counter() - start)
-    switch()
-    return f"{1e3 * statistics.median(times):,.2f} | {peak_scratch(meter, layer.call(*arguments)) / 2**20:,.0f}"
-
-
-def enabled_cells(layer: Layer, arguments: Any, stock: Any, cache_dtype: str) -> Any:
-    switch = functools.partial(enable, layer.model, **({"cache_dtype": "fp8"} if cache_dtype == "fp8" else {}))
-    switch()
-    indices = checked(layer, arguments, cache_dtype)
-    if stock is None:
-        return f"{cells(layer, arguments, switch)} |"
-    common = share_in_common(layer, indices, stock)
-    verify.require(cache_dtype == "fp8" or common > 0.999, f"only {common:.3%} of stock's keys are selected")
-    return f"{cells(layer, arguments, switch)} | {common:.3%}"
-
-
-def compare(layer: Layer, tokens: int) -> Any:
-    """Prints one step's rows, and returns how many were wrong."""
-    arguments, step = layer.arguments(tokens), f"{tokens:,} of {layer.inputs.shape[1]:,}"
-    try:
-        disable(layer.model)
-        stock = layer.call(*arguments)()[0]
-        result = cells(layer, arguments, lambda: None)
-    except torch.OutOfMemoryError:
-        stock, result = None, "out of memory |"
-    print(f"| {step} | stock | {result} | |", flush=True)
-    wrong = 0
-    for cache_dtype in ("bf16", "fp8"):
-        try:
-            result = enabled_cells(layer, arguments, stock, cache_dtype)
-        except verify.Mismatch as error:
-            result, wrong = f"wrong: {error} | |", wrong + 1
-        print(f"| {step} | enabled, {cache_dtype.upper()} | {result} |", flush=True)
-    return wrong
+        options = {"max_new_tokens": self._args.new_tokens, "do_sample": False, models.CACHE_ARGUMENT: cache}
+        note_time()
+        tokens = self.model.generate(
+            tokens, attention_mask=torch.ones_like(tokens), logits_processor=[note_time], **options
+        )
+        return Run(tokens, cache, [stop - start for start, stop in itertools.pairwise(times)])
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=list(ONE_LAYER), nargs="+", default=["deepseek_v32"])
+    parser.add_argument("--model", choices=list(models.FAMILIES), nargs="+", default=["deepseek_v32"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--context", type=int, default=32768)
-    parser.add_argument(
-        "--chunk", type=int, default=1024, help="tokens of the step between a whole prompt and a decode"
-    )
+    parser.add_argument("--context", type=size, nargs="+", default=[8192, 32768, 131072], help="the prompts' lengths")
+    parser.add_argument("--new-tokens", type=size, default=16)
+    parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
+    parser.add_argument("--cache-dtype", choices=CACHE_DTYPES, nargs="+", help="as for enable; each gets a row")
     parser.add_argument("--tiny", action="store_true", help="the sizes of the tests' models")
+    parser.add_argument("--fields", type=json.loads, default={}, metavar="JSON", help="changes to the model's config")
     args = parser.parse_args(argv)
+    if args.new_tokens < 2:
+        parser.error(f"--new-tokens must be at least 2, got {args.new_tokens}")
     wrong = 0
     for family in args.model:
-        layer = Layer(argparse.Namespace(**{**vars(args), "model": family}))
-        chip = torch.cuda.get_device_name(layer.device) if layer.device.type == "cuda" else "a CPU"
-        print(f"{family} on {chip}, transformers {metadata.version('transformers')}, torch {torch.__version__}\n")
-        print("| New tokens | Indexer | Time, ms | Peak, MiB | Stock's keys selected |\n|---|---|---|---|---|")
-        wrong += sum(compare(layer, tokens) for tokens in (args.context, args.chunk, 1))
+        bench = Bench(family, args)
+        device, layers = bench.model.device, bench.model.config.num_hidden_layers
+        chip = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
+        versions = f"transformers {host.version()}, torch {torch.__version__}"
+        print(f"{layers} layers of {family} on {chip}, {versions}\n\n{HEADER}", flush=True)
+        for length in bench.lengths():
+            bench.compare(length)
+        wrong += bench.wrong
+        del bench
     return int(wrong > 0)
 
 

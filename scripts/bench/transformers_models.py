@@ -1,4 +1,4 @@
-"""Builds tiny random models, and finds their indexers."""
+"""Builds random models of three layers, tiny or of real size, and finds their modules."""
 
 from importlib import metadata
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 RELEASE = tuple(map(int, metadata.version("transformers").split(".")[:2]))
+CACHE_ARGUMENT = "cache" if RELEASE >= (5, 24) else "past_key_values"
 
 # With few heads, many keys score exactly 0, and the stock indexer settles ties arbitrarily.
 SHARED = {
@@ -50,17 +51,33 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "glm_moe_dsa": {**LATENT, "indexer_types": ["full", "shared", "full"]},
     "deepseek_v4": COMPRESSED,
 }
+# These stay small at real size. Neither the indexer nor attention depends on them.
+ALWAYS_TINY = ("num_hidden_layers", "n_routed_experts", "num_experts_per_tok", "n_group", "topk_group")
 
 
-def build(family: str, **fields: Any) -> Any:
+def real_sizes(family: str) -> dict[str, Any]:
+    """Fields for `build`, from the defaults of transformers' config class."""
+    import transformers
+
+    defaults, tiny = transformers.AutoConfig.for_model(family), {**SHARED, **FAMILIES[family]}
+    sizes = (name for name, value in tiny.items() if isinstance(value, (int, float)) and not name.endswith("_token_id"))
+    return {name: getattr(defaults, name) for name in sizes if name not in ALWAYS_TINY}
+
+
+def build(family: str, dtype: torch.dtype = torch.float32, **fields: Any) -> Any:
     import transformers
 
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **{**SHARED, **FAMILIES[family], **fields})
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
     model.get_input_embeddings().weight[config.pad_token_id].normal_()  # as zeros, it would tie all its keys
     return model
 
 
 def indexers(model: torch.nn.Module) -> list[Any]:
     return [module for module in model.modules() if type(module).__name__.endswith("Indexer")]
+
+
+def latent_attentions(model: torch.nn.Module) -> list[Any]:
+    """V4 has none."""
+    return [module for module in model.modules() if hasattr(module, "kv_b_proj")]

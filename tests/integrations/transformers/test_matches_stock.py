@@ -1,5 +1,7 @@
 """An enabled model gives the stock model's logits and tokens."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -8,12 +10,16 @@ from dsa_indexer import IndexerConfig, reference
 from dsa_indexer.integrations.transformers import disable, enable
 from dsa_indexer.integrations.transformers.selector import Selector
 from tests.integrations.transformers.models import (
+    CACHE_ARGUMENT,
     COUNTS_TOKENS,
     FAMILIES,
     TOKEN_FAMILIES,
     TOKENS,
     batch,
+    generate,
     indexers,
+    require_alike,
+    require_same,
     tiny,
 )
 from tests.support import backends
@@ -22,18 +28,6 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 either_kind = pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])  # GLM's indexer differs in RoPE alone
 # One for each path: FP32 tiles, and pages through an Indexer.
 both_paths = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-GREEDY = {"max_new_tokens": 5, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
-
-
-def require_same(model, run, **overrides):
-    """The same keys give the same attention mask, so there is no tolerance."""
-    expected = run(disable(model))
-    torch.testing.assert_close(run(enable(model, **overrides)), expected, rtol=0, atol=0)
-
-
-def generate(model, inputs, **options):
-    result = model.generate(**inputs, **GREEDY, **options)
-    return result.sequences, result.logits
 
 
 @every_family
@@ -43,12 +37,23 @@ def test_logits(family, dtype, padding):
     require_same(tiny(family, dtype), lambda model: model(**batch(padding)).logits)
 
 
+@pytest.mark.parametrize("family", TOKEN_FAMILIES)
+def test_rounding_does_not_build_up_over_layers_and_steps(family):
+    model = tiny(family)
+    expected = generate(model, batch("left"))
+    torch.testing.assert_close(generate(enable(model), batch("left")), expected, rtol=0, atol=1e-4)
+
+
 @every_family
-def test_other_keys_would_give_other_logits(family, monkeypatch):
-    model, select = tiny(family), Selector.select
-    expected = model(**batch()).logits
-    monkeypatch.setattr(Selector, "select", lambda self, layer, q, *rest: select(self, layer, q.flip(2), *rest))
-    assert (enable(model)(**batch()).logits - expected).abs().max() > 0.1
+def test_other_keys_would_be_noticed(family, monkeypatch):
+    select = Selector.select
+
+    def with_other_queries(self, layer, queries, *rest):
+        return select(self, layer, lambda tokens: queries(tokens).flip(2), *rest)
+
+    monkeypatch.setattr(Selector, "select", with_other_queries)
+    with pytest.raises(AssertionError, match=r"attention differs|not equal"):
+        require_same(tiny(family, torch.bfloat16), lambda model: model(**batch()).logits)
 
 
 @every_family
@@ -96,7 +101,6 @@ def test_rejected_drafts_are_cropped(family):
 
 @every_family
 @both_paths
-@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_a_cache_passes_between_stock_and_enabled(family, dtype):
     model, inputs = tiny(family, dtype), batch("left")
 
@@ -104,12 +108,11 @@ def test_a_cache_passes_between_stock_and_enabled(family, dtype):
         cache, logits = transformers.DynamicCache(config=model.config), []
         for switch, start, stop in zip(switches, (0, 2, 29, 30), (2, 29, 30, TOKENS), strict=True):
             piece = inputs["input_ids"][:, start:stop], inputs["attention_mask"][:, :stop]
-            logits.append(switch(model)(*piece, past_key_values=cache).logits)
+            logits.append(switch(model)(*piece, **{CACHE_ARGUMENT: cache}).logits)
         return logits
 
-    expected = in_pieces([disable] * 4)
     for switches in ([enable] * 4, [enable, disable, enable, disable]):
-        torch.testing.assert_close(in_pieces(switches), expected, rtol=0, atol=0)
+        require_alike(model, lambda: in_pieces([disable] * 4), functools.partial(in_pieces, switches))
 
 
 @pytest.mark.parametrize("family", TOKEN_FAMILIES)
@@ -129,7 +132,7 @@ def test_packed_sequences(family, dtype):
 @both_paths
 def test_small_limits_only_cut_the_step(family, dtype):
     limits = {"max_num_batched_tokens": 17, "max_num_seqs": 2, "block_size": 8, "max_scratch_mb": 0.1}
-    require_same(tiny(family, dtype), lambda model: model(**batch("right")).logits, **limits)
+    require_same(tiny(family, dtype), lambda model: generate(model, batch("right")), **limits)
 
 
 @either_kind
@@ -146,7 +149,7 @@ def test_other_back_ends(family, tokens, where):
     model = tiny(family, torch.bfloat16, where["device"])
     model.set_experts_implementation("eager")
     del model.model.layers[1:]  # the interpreter takes a tenth of a second a row
-    require_same(model, lambda model: model(**inputs).logits, backend=where["backend"])
+    require_same(model, lambda model: generate(model, inputs, max_new_tokens=2), backend=where["backend"])
 
 
 @pytest.mark.gpu
@@ -159,12 +162,21 @@ def test_generate_on_a_gpu(family, dtype):
 
 
 @every_family
-@pytest.mark.parametrize("cache_dtype", ["fp8", "bf16"])
-def test_a_narrower_cache_equals_stock_on_rounded_queries_and_keys(family, cache_dtype, monkeypatch):
-    model, inputs, matmul = tiny(family), batch("left"), torch.matmul
+@pytest.mark.parametrize(
+    ("cache_dtype", "padding", "options"),
+    [
+        ("bf16", "left", {}),
+        ("fp8", "left", {}),
+        ("fp8", "right", {"num_beams": 3}),
+        ("fp8", "inner", {"cache_implementation": "static"}),
+    ],
+)
+def test_a_narrower_cache_equals_stock_on_rounded_queries_and_keys(family, cache_dtype, padding, options, monkeypatch):
+    if "cache_implementation" in options and family == "deepseek_v4" and not COUNTS_TOKENS:
+        pytest.skip("the stock model has none")
+    model, inputs, matmul = tiny(family), batch(padding), torch.matmul
     exact = model(**inputs).logits
-    found = enable(model, cache_dtype=cache_dtype)(**inputs).logits
-    assert cache_dtype == "bf16" or not torch.equal(found, exact)
+    assert cache_dtype == "bf16" or (enable(model, cache_dtype=cache_dtype)(**inputs).logits - exact).abs().max() > 0.1
 
     def rounded(x):
         values, scales = reference.quantize(IndexerConfig(cache_dtype=cache_dtype), x, 448.0)
@@ -174,8 +186,12 @@ def test_a_narrower_cache_equals_stock_on_rounded_queries_and_keys(family, cache
         scoring = q.shape[2:] == (model.config.index_n_heads, model.config.index_head_dim)
         return matmul(rounded(q), rounded(keys.mT).mT) if scoring else matmul(q, keys)
 
-    monkeypatch.setattr(torch, "matmul", on_rounded)
-    torch.testing.assert_close(found, disable(model)(**inputs).logits, rtol=0, atol=0)
+    def stock():
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "matmul", on_rounded)
+            return generate(disable(model), inputs, **options)
+
+    require_alike(model, stock, lambda: generate(enable(model, cache_dtype=cache_dtype), inputs, **options))
 
 
 @either_kind
@@ -188,7 +204,7 @@ def test_indices_have_the_stock_shape_and_dtype(family):
         assert found[-1] == found[-2]
 
 
-@either_kind
+@every_family
 def test_gradients(family):
     def gradients(model):
         inputs = batch()["input_ids"]

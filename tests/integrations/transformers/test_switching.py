@@ -14,18 +14,20 @@ from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.integrations.transformers import disable, enable, masks
 from dsa_indexer.integrations.transformers.float32 import Float32Step
 from dsa_indexer.integrations.transformers.selector import Selector
-from dsa_indexer.scripts.bench import transformers_layer as measure
 from dsa_indexer.scripts.support.memory import peak_scratch
-from tests.integrations.transformers.models import FAMILIES, TOKENS, batch, indexers, tiny
+from tests.integrations.transformers.models import (
+    FAMILIES,
+    TOKENS,
+    batch,
+    count_calls,
+    indexers,
+    require_alike,
+    require_same,
+    tiny,
+)
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 GEOMETRY = {"num_heads": 4, "head_dim": 8, "topk": 3, "compress_ratio": 1}
-
-
-def count_calls(monkeypatch, owner, name):
-    calls, function = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(args) or function(*args, **kwargs))
-    return calls
 
 
 @every_family
@@ -39,6 +41,7 @@ def test_disable_leaves_no_trace(family, monkeypatch):
     tiny(family)(**batch())  # another model of the same class
     disable(disable(model))(**batch())
     assert len(calls) == len(indexers(model))
+    assert not any(module._forward_pre_hooks for module in model.modules())
     assert (repr(model), [set(vars(module)) for module in model.modules()], list(model.state_dict())) == before
 
 
@@ -66,6 +69,25 @@ def test_a_copy_uses_its_own_weights(clone):
     assert not torch.equal(original(*args, **kwargs), expected)
 
 
+def test_a_copied_model_is_switched_by_itself(monkeypatch):
+    model, calls = enable(tiny("deepseek_v32")), count_calls(monkeypatch, Selector, "attend")
+    copied = copy.deepcopy(model)
+    assert torch.equal(copied(**batch()).logits, model(**batch()).logits)
+    disable(copied)(**batch())
+    model(**batch())
+    assert len(calls) == 9
+    assert not copied.model._forward_pre_hooks
+
+
+@pytest.mark.parametrize("part", ["model.layers.1", "model.layers.0.self_attn.indexer"])
+def test_a_part_can_be_disabled(part):
+    def run(model):
+        disable(model.get_submodule(part))
+        return model(**batch("left")).logits
+
+    require_same(tiny("glm_moe_dsa"), run)
+
+
 @pytest.mark.parametrize("wrapped_first", [True, False])
 def test_the_wrapper_of_a_device_map_stays_outside(wrapped_first, monkeypatch):
     def wrap(module):  # as accelerate does
@@ -87,31 +109,42 @@ def test_a_model_on_the_meta_device_can_be_enabled_before_it_is_loaded():
     model = enable(tiny("deepseek_v32", torch.bfloat16, "meta")).to_empty(device="cpu")
     model.load_state_dict(stock.state_dict())
     model.model.rotary_emb = stock.model.rotary_emb
-    assert torch.equal(model(**batch()).logits, stock(**batch()).logits)
+    assert torch.equal(model(**batch()).logits, enable(stock)(**batch()).logits)
 
 
 def test_a_compiled_model_leaves_its_graph_for_the_indexer():
     model = tiny("deepseek_v32", torch.bfloat16)
     del model.model.layers[1:]
-    expected, attention = model(**batch("left")).logits, model.model.layers[0].self_attn
-    enable(model)
-    attention.compile(backend="eager")
+    expected = enable(model)(**batch("left")).logits
+    model.model.compile(backend="eager")
     assert torch.equal(model(**batch("left")).logits, expected)
+
+
+def ones(tokens, dtype=torch.float32):
+    return torch.ones(1, tokens.stop - tokens.start, 4, 8, dtype=dtype)
 
 
 def test_autocast_does_not_round_the_scores():
     selector = Selector(GEOMETRY, "auto", {})
     keys = (1 + torch.arange(9) * 2.0**-20)[None, :, None].expand(1, 9, 8)
-    inputs = 0, torch.ones(1, 1, 4, 8), keys, torch.ones(1, 1, 4), torch.tensor([[8]]), masks.from_positions
+    inputs = 0, ones, keys, torch.ones(1, 1, 4), torch.tensor([[8]]), masks.from_positions
     with torch.autocast("cpu"):
         assert selector.select(*inputs).tolist() == [[[6, 7, 8]]]
+
+
+def test_a_model_runs_under_autocast():
+    model = tiny("deepseek_v32")
+    del model.model.layers[1:]
+    for module in indexers(model):
+        module.index_topk = TOKENS  # since stock's rounded scores would select other keys
+    with torch.autocast("cpu"):
+        require_alike(model, lambda: model(**batch()).logits, lambda: enable(model)(**batch()).logits)
 
 
 def test_threads_share_a_model():
     model = tiny("deepseek_v32", torch.bfloat16)
     inputs = [batch(padding) for padding in ("left", "right", "inner")] * 2
-    expected = [model(**each).logits for each in inputs]
-    enable(model)
+    expected = [enable(model)(**each).logits for each in inputs]
     with ThreadPoolExecutor(3) as pool:
         assert all(map(torch.equal, pool.map(lambda each: model(**each).logits, inputs), expected))
 
@@ -120,7 +153,7 @@ def select_under(mask, selector=None, dtype=torch.bfloat16):
     """Later keys score higher."""
     _, tokens, keys = mask.shape
     k = torch.arange(1.0, keys + 1)[None, :, None].expand(1, keys, 8).to(dtype)
-    inputs = torch.ones(1, tokens, 4, 8, dtype=dtype), k, torch.ones(1, tokens, 4), mask, masks.from_dense
+    inputs = functools.partial(ones, dtype=dtype), k, torch.ones(1, tokens, 4), mask, masks.from_dense
     return (selector or Selector(GEOMETRY, "auto", {})).select(0, *inputs)[0].tolist()
 
 
@@ -148,7 +181,7 @@ def test_masks_that_are_refused(rows, message):
 def test_a_sequence_is_limited_only_on_request():
     length = IndexerConfig.max_model_len + 5
     keys = torch.zeros(1, length, 8, dtype=torch.bfloat16).index_fill(1, torch.tensor([length - 1]), 1)
-    inputs = torch.ones(1, 1, 4, 8).bfloat16(), keys, torch.ones(1, 1, 4), torch.tensor([[length - 1]])
+    inputs = functools.partial(ones, dtype=torch.bfloat16), keys, torch.ones(1, 1, 4), torch.tensor([[length - 1]])
     assert Selector(GEOMETRY, "auto", {}).select(0, *inputs, masks.from_positions).tolist() == [[[0, 1, length - 1]]]
     with pytest.raises(ValueError, match=rf"max_model_len \(50\) tokens, got {TOKENS}"):
         enable(tiny("deepseek_v32"), max_model_len=50)(**batch())
@@ -167,7 +200,9 @@ def test_fp32_tiles_keep_the_budget(shape, dtype):
         for size in ((shape.tokens, 8, 32), (shape.keys, 32), (shape.tokens, 8))
     )
     weights = weights.float()
-    peak = peak_scratch(Indexer(config, "cpu"), lambda: results.append(step.select(q, keys, weights)))
+    peak = peak_scratch(
+        Indexer(config, "cpu"), lambda: results.append(step.select(slice(0, shape.tokens), q, keys, weights))
+    )
     assert 0 < peak - results[0].nbytes <= 2 << 20
     scores = weights[-1, -1] @ (q[-1, -1].float() @ keys[-1].float().T).relu()
     assert results[0][-1, -1].tolist() == sorted(scores.argsort(descending=True, stable=True)[:100].tolist())
@@ -179,6 +214,7 @@ def test_fp32_tiles_keep_the_budget(shape, dtype):
         ({"top_k": 4}, TypeError, "fields of IndexerConfig .* got 'top_k'"),
         ({"num_heads": 8}, ValueError, "num_heads must be the model's own, 32, got 8"),
         ({"head_groups": 2}, ValueError, "head_groups must be the model's own, None, got 2"),
+        ({"recent_keys": 2}, ValueError, "recent_keys must be the model's own, 0, got 2"),
         ({"selects": "pools"}, ValueError, "selects must be the model's own, 'keys', got 'pools'"),
         ({"scale_format": "none", "cache_dtype": "fp8"}, ValueError, "scale_format must be one of .*, got 'none'"),
         ({"cache_dtype": "int8"}, ValueError, "cache_dtype must be one of"),
@@ -214,31 +250,6 @@ def test_models_and_releases_that_are_refused(monkeypatch):
         enable(model)
 
 
-SMALL = ["--device", "cpu", "--context", "96", "--chunk", "8", "--tiny"]
-
-
-@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
-def test_the_measurement_goes_on_when_stock_runs_out_of_memory(family, monkeypatch, capsys):
-    matmul = torch.matmul
-
-    def limited(q, keys):
-        if q.shape[1:3] == (96, 32):
-            raise torch.OutOfMemoryError
-        return matmul(q, keys)
-
-    monkeypatch.setattr(torch, "matmul", limited)
-    assert measure.main([*SMALL, "--model", family]) == 0
-    table = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][1:]
-    assert ["out of memory" in line for line in table] == [True] + [False] * 8
-
-
-def test_the_measurement_times_no_wrong_result(monkeypatch, capsys):
-    select = Selector.select
-    monkeypatch.setattr(Selector, "select", lambda self, layer, q, *rest: select(self, layer, -q, *rest))
-    assert measure.main(SMALL) == 1
-    assert capsys.readouterr().out.count("| wrong: key") == 6
-
-
 class PackedLinear(torch.nn.Module):
     """As 4-bit layers are: it has no `weight`."""
 
@@ -250,10 +261,13 @@ class PackedLinear(torch.nn.Module):
         return x @ self.qweight.view(torch.float32).T
 
 
-def test_a_packed_query_projection_is_served():
+def test_packed_projections_are_served():
     model = tiny("deepseek_v32")
-    expected = model(**batch()).logits
-    for module in indexers(model):
-        module.wq_b = PackedLinear(module.wq_b)
-    enable(model)
-    torch.testing.assert_close(model(**batch()).logits, expected)
+    for layer in model.model.layers:
+        for owner, name in (
+            (layer.self_attn.indexer, "wq_b"),
+            (layer.self_attn, "q_b_proj"),
+            (layer.self_attn, "kv_b_proj"),
+        ):
+            setattr(owner, name, PackedLinear(getattr(owner, name)))
+    require_same(model, lambda model: model(**batch()).logits)
