@@ -20,7 +20,7 @@ def expand_lengths(step: DeviceLengths) -> DeviceRows:
     # Apart, since a caller's compiled function may refresh them, and compilers mishandle writes through views.
     *rows, seen_tokens, starts, table, table_blocks = (
         torch.empty(shape, dtype=torch.int32, device=device)
-        for shape in (*[tokens] * 5, requests + 1, (requests, blocks), 1)
+        for shape in (*[(tokens,)] * 5, (requests + 1,), (requests, blocks), (1,))
     )
     token_programs = ceil_div(tokens, BLOCK)
     with launching(device):

@@ -65,7 +65,8 @@ def prepare_queries(
     tokens, heads, rope = q_rotary.shape
     rotated = q_rotary.new_empty(q_rotary.shape)
     codes = weights = None
-    index_heads, dim, own = 0, 2 * rope, (None, 0, 0, None, None, 0, 0.0, 0.0)
+    index_heads, dim = 0, 2 * rope
+    own: tuple = (None, 0, 0, None, None, 0, 0.0, 0.0)
     if index is not None:
         _, index_heads, dim = index.q.shape
         codes = index.q.new_empty(index.q.shape, dtype=torch.uint8)

@@ -18,13 +18,13 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers import sparse_attn_indexer as stock
 from vllm.platforms import current_platform
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
-from vllm.utils.torch_utils import _resolve_layer_name
+from vllm.utils.torch_utils import _resolve_layer_name, set_default_torch_dtype
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
 from vllm.v1.attention.ops.pcp import maybe_gather_indexer_k
 
 import dsa_indexer
 from dsa_indexer import Indexer, IndexerConfig
-from dsa_indexer.integrations.vllm import SWITCH
+from dsa_indexer.integrations.vllm import SWITCH, releases, signatures
 from dsa_indexer.integrations.vllm.adapter import Adapter
 from dsa_indexer.integrations.vllm.builder import StepBuilder
 from dsa_indexer.integrations.vllm.cuda import gpu
@@ -34,7 +34,8 @@ from dsa_indexer.integrations.vllm.settings import indexer_config
 from dsa_indexer.integrations.vllm.step import Plans
 
 DIRECT_CALLER = "vllm.models.deepseek_v32.attention"
-PARAMETERS = tuple(inspect.signature(stock.sparse_attn_indexer).parameters)
+STOCK_FUNCTION = stock.sparse_attn_indexer
+PARAMETERS = tuple(inspect.signature(STOCK_FUNCTION).parameters)
 
 logger = init_logger("vllm.dsa_indexer")  # vLLM shows only the loggers under its own
 _adapters: "weakref.WeakValueDictionary[IndexerConfig, Adapter]" = weakref.WeakValueDictionary()
@@ -101,7 +102,10 @@ class IndexerOp(stock.SparseAttnIndexer):
         warms, kernels.enable_jit_warmup = kernels.enable_jit_warmup, False  # for kernels that sm_80 cannot compile
         super().__init__(*args, **kwargs)
         kernels.enable_jit_warmup = warms
-        if current_platform.is_cuda() and DIRECT_CALLER in sys.modules:  # not sooner: importing a model is slow
+        has_prologue = current_platform.is_cuda() and DIRECT_CALLER in sys.modules
+        if not _adapters and releases.is_later():
+            _try_release(self, has_prologue)
+        if has_prologue:  # not sooner: importing a model is slow
             from dsa_indexer.integrations.vllm.cuda import prologue
 
             prologue.install()
@@ -111,6 +115,26 @@ class IndexerOp(stock.SparseAttnIndexer):
 
     def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         return self.forward_cuda(*args, **kwargs)  # which only calls the operator, on any device
+
+
+def _try_release(layer: IndexerOp, has_prologue: bool) -> None:
+    """In a worker, since it needs the device, and before any weights load."""
+    device = torch.device(current_platform.device_type)
+    # vLLM changes both defaults while it builds a model.
+    with releases.on_trial(), torch.device("cpu"), set_default_torch_dtype(torch.float32):
+        if has_prologue:
+            signatures.check(signatures.V32_LAYER)
+        from dsa_indexer.integrations.vllm.self_test import check_selection
+
+        check_selection(layer, device)
+        if has_prologue and gpu.has_fp8():  # vLLM's kernels compile nowhere else
+            from dsa_indexer.integrations.vllm.cuda.self_test import check_prologue
+
+            check_prologue(device)
+    logger.warning(
+        f"dsa-indexer is tested with vLLM {releases.TESTED_NAMES}, not {releases.installed()}. "
+        "The parts that it replaces are unchanged, and its self-test passed"
+    )
 
 
 def _by_name(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

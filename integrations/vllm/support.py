@@ -1,20 +1,12 @@
 """What the CUDA and CPU adapters cannot serve. A server that asks for it stops before it loads any weights."""
 
 from collections.abc import Iterator, Sequence
-from importlib.metadata import version
 from typing import Any
 
 from dsa_indexer.integrations.vllm import SWITCH
 from dsa_indexer.integrations.vllm.settings import has_indexer, indexer_config
 
-RELEASE = "0.35"
 INDEXED_DRAFTS = ("mtp", "draft_model", "eagle", "eagle3")  # the methods that may build the target's kind of layer
-
-
-def check_release() -> None:
-    installed = version("vllm")
-    if installed.split(".")[:2] != RELEASE.split("."):
-        raise RuntimeError(f"{SWITCH} needs vLLM {RELEASE} on CUDA and on a CPU, got {installed}")
 
 
 def is_target(vllm_config: Any) -> bool:
@@ -29,7 +21,11 @@ def obstacles(vllm_config: Any, architectures: Sequence[str]) -> Iterator[str]:
     if (architecture := vllm_config.model_config.architecture) not in architectures:
         yield f"the architecture must be one of {', '.join(architectures)}, got {architecture}"
     else:
-        indexer_config(vllm_config, block_size=256)  # raises for a geometry or a budget out of bounds
+        config = indexer_config(vllm_config, block_size=256)  # raises for a geometry or a budget out of bounds
+        if config.candidate_block_size is not None:
+            yield "the model must not use candidate blocks (candidate_source_layer_id)"
+        if config.first_keys or config.recent_keys:
+            yield "the model must not always select some keys (index_init_tokens, index_local_tokens)"
     size = parallel.decode_context_parallel_size
     if size > 1 and vllm_config.kv_transfer_config is not None:
         # vLLM may then change the keys' interleaving after the model is built.

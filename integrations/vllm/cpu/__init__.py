@@ -5,13 +5,15 @@ import functools
 import torch
 
 from dsa_indexer import IndexerConfig, reference
-from dsa_indexer.integrations.vllm import support
+from dsa_indexer.integrations.vllm import releases, signatures
 from dsa_indexer.key_format import E4M3_MAX
 
 
 @functools.cache
 def install() -> None:
-    support.check_release()
+    if releases.is_later():
+        with releases.on_trial():
+            signatures.check(signatures.INDEXER)
     from vllm.model_executor.layers import utils
     from vllm.model_executor.models import deepseek_v2
 

@@ -1,27 +1,28 @@
 """The plugin on NVIDIA GPUs: this package's indexer, prologue and attention, on vLLM's own caches."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
-from dsa_indexer.integrations.vllm import support
+from dsa_indexer.integrations.vllm import releases, signatures, support
 from dsa_indexer.integrations.vllm.settings import has_indexer
-
-ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV4ForCausalLM")
-OLDEST_CAPABILITY = (8, 0)
 
 
 @functools.cache
 def install() -> None:
-    support.check_release()
+    if releases.is_later():
+        with releases.on_trial():
+            signatures.check(signatures.INDEXER + signatures.PLATFORM)
     from vllm.platforms import current_platform
 
-    from dsa_indexer.integrations.vllm import seams
-    from dsa_indexer.integrations.vllm.cuda import backend_choice, gpu
+    from dsa_indexer.integrations.vllm.cuda import gpu
 
-    gpu.pretend_if_asked()
+    gpu.pretend_if_asked()  # first, since some of vLLM's modules look at the GPU as they are imported
+    from dsa_indexer.integrations.vllm import seams
+    from dsa_indexer.integrations.vllm.cuda import backend_choice, server_settings
+
     seams.install()
     backend_choice.install()
+    server_settings.default_to_fp32_scores()
     platform = type(current_platform)
     stock_check = platform.check_and_update_config
 
@@ -30,19 +31,9 @@ def install() -> None:
         if not support.is_target(vllm_config):
             return
         if has_indexer(vllm_config.model_config):
-            support.refuse(list(obstacles(vllm_config, gpu.capability())))
-            backend_choice.settle_cache_dtype(vllm_config)
+            server_settings.settle(vllm_config, gpu.capability())
+            support.refuse(list(server_settings.obstacles(vllm_config, gpu.capability())))
         else:
             seams.logger.info_once("dsa-indexer is idle: the model has no indexer")
 
     platform.check_and_update_config = staticmethod(check_and_update_config)
-
-
-def obstacles(vllm_config: Any, capability: tuple[int, ...]) -> Iterator[str]:
-    yield from support.obstacles(vllm_config, ARCHITECTURES)
-    size = vllm_config.parallel_config.prefill_context_parallel_size
-    if size > 1 and vllm_config.model_config.architecture == "DeepseekV4ForCausalLM":
-        yield f"for DeepSeek V4, --prefill-context-parallel-size must be 1, got {size}"
-    gpu = f"sm_{capability[0]}{capability[1]}"
-    if capability < OLDEST_CAPABILITY:
-        yield f"the GPU must be sm_80 or later, got {gpu}"

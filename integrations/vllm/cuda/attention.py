@@ -175,7 +175,12 @@ class SparseBackend(AttentionBackend):
 @functools.cache
 def take_over_decodes(backend: Any) -> None:
     """Has one of vLLM's own back ends give these kernels the steps on which they are faster."""
-    stock = backend.get_impl_cls()
+    stock, stock_spec = backend.get_impl_cls(), backend.customize_spec
+
+    def customize_spec(spec: Any) -> Any:
+        """FlashMLA lets FP8 blocks start anywhere, but these kernels address the cache by rows."""
+        spec = stock_spec(spec)
+        return align_blocks_to_rows(spec) if spec.get_block_stride_alignment() == 1 else spec
 
     class Impl(stock):  # type: ignore[valid-type, misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -212,3 +217,4 @@ def take_over_decodes(backend: Any) -> None:
             return self._kernels.attend(q, cache, block_size, slots, with_lse=False)
 
     backend.get_impl_cls = staticmethod(lambda: Impl)
+    backend.customize_spec = staticmethod(customize_spec)

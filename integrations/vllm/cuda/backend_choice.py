@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from vllm import envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -47,11 +46,3 @@ def install() -> None:
         return path
 
     platform.get_attn_backend_cls = staticmethod(get_attn_backend_cls)
-
-
-def settle_cache_dtype(vllm_config: Any) -> None:
-    """`fp8` means the 656-byte rows, as it does for FlashMLA. vLLM translates it for its own back ends alone."""
-    backend, cache = vllm_config.attention_config.backend, vllm_config.cache_config
-    is_ours = backend.name == NAME if backend else gpu.capability() < HOPPER or envs.VLLM_BATCH_INVARIANT
-    if is_ours and cache.cache_dtype in ("fp8", "fp8_e4m3"):
-        cache.cache_dtype = "fp8_ds_mla"

@@ -1,4 +1,4 @@
-"""vLLM's own config, layers and metadata builder in this process, with the CUDA adapter in Triton's interpreter.
+"""vLLM's own config, layers and metadata in this process, with the CUDA adapter in Triton's interpreter.
 
 Import it only where vLLM is installed. As a module, it rewrites the recording:
 python -m tests.integrations.vllm.real_vllm
@@ -34,7 +34,11 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1", VLLM_HOST_IP="127
 from vllm.engine.arg_utils import EngineArgs
 from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backend import CommonAttentionMetadata
-from vllm.v1.attention.backends.mla.indexer import DeepseekV4IndexerBackend, DeepseekV32IndexerBackend
+from vllm.v1.attention.backends.mla.indexer import (
+    DeepseekV4IndexerBackend,
+    DeepseekV32IndexerBackend,
+    DeepseekV32IndexerMetadataBuilder,
+)
 from vllm.v1.attention.ops import shardq
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
@@ -63,7 +67,8 @@ def config_of(scenario):
     return config
 
 
-def builder_of(scenario, config=None):
+def builder_of(scenario, config=None, stock=False):
+    """The one that the back end names, which is ours, or else vLLM's own."""
     spec = MLAAttentionSpec(
         block_size=PAGE_KEYS * scenario.ratio,
         num_kv_heads=1,
@@ -72,15 +77,14 @@ def builder_of(scenario, config=None):
         tokens_per_state=scenario.ratio,
     )
     backend = DeepseekV32IndexerBackend if scenario.ratio == 1 else DeepseekV4IndexerBackend
-    builder = backend.get_builder_cls()(
-        spec, ["layer"], config or config_of(scenario), torch.device("cpu"), block_table_width=WIDTH
-    )
+    stock_type = functools.partial(DeepseekV32IndexerMetadataBuilder, block_table_width=WIDTH)
+    builder_type = stock_type if stock else backend.get_builder_cls()
+    builder = builder_type(spec, ["layer"], config or config_of(scenario), torch.device("cpu"))
     builder.use_shardq = scenario.rank is not None
     return builder
 
 
-def build(scenario, builder, query_lens, seq_lens):
-    """The step's record, and the builder's metadata."""
+def runner_fields(scenario, query_lens, seq_lens):
     block_size = PAGE_KEYS * scenario.ratio
     slots = [
         int(BLOCK_TABLE[request, position // block_size]) * block_size + position % block_size
@@ -93,19 +97,33 @@ def build(scenario, builder, query_lens, seq_lens):
         min(length + scenario.drafts * (rows <= 1 + scenario.drafts), scenario.max_model_len)
         for rows, length in zip(query_lens, seq_lens, strict=True)
     ]
-    record = {
+    return {
         "query_start_loc": [0, *itertools.accumulate(query_lens + padding)],
         "seq_lens": seq_lens + padding,
         "seq_lens_upper_bound": bounds + padding,
         "slot_mapping": slots + [-1] * ((scenario.graph_tokens or 0) - len(slots)),
     }
-    group = SimpleNamespace(world_size=2, rank_in_group=scenario.rank)
-    with mock.patch.object(shardq, "get_tp_group", return_value=group):
-        metadata = builder.build(0, CommonAttentionMetadata(**common_fields(record)))
-        if scenario.rank is not None:
-            split = metadata.prefill.shardq_split
+
+
+def _as_rank(rank):
+    return mock.patch.object(shardq, "get_tp_group", return_value=SimpleNamespace(world_size=2, rank_in_group=rank))
+
+
+def build(scenario, builder, query_lens, seq_lens):
+    common = CommonAttentionMetadata(**common_fields(runner_fields(scenario, query_lens, seq_lens)))
+    with _as_rank(scenario.rank):
+        return builder.build(0, common)
+
+
+def record_step(scenario, query_lens, seq_lens):
+    """A step, and what vLLM's own builder makes of it."""
+    record = runner_fields(scenario, query_lens, seq_lens)
+    metadata = build(scenario, builder_of(scenario, stock=True), query_lens, seq_lens)
+    if scenario.rank is not None:
+        split = metadata.prefill.shardq_split
+        with _as_rank(scenario.rank):
             record["share"] = [split.num_decode_tokens, split.local_token_ids.tolist()]
-    return {**record, "key_slots": metadata.slot_mapping.tolist(), "rows": rows_of(metadata)}, metadata
+    return {**record, "key_slots": metadata.slot_mapping.tolist(), "rows": rows_of(metadata)}
 
 
 def rows_of(metadata):
@@ -125,8 +143,7 @@ def rows_of(metadata):
 
 
 def record(scenario):
-    builder = builder_of(scenario)
-    return [build(scenario, builder, *step)[0] for step in scenario.steps]
+    return [record_step(scenario, *step) for step in scenario.steps]
 
 
 if __name__ == "__main__":

@@ -64,7 +64,8 @@ def run(rendezvous, rank):
         keys = [torch.stack([layer.keys[part].flatten(0, 1) for layer in layers]) for part in range(2)]
         for whole, new in zip(keys, verify.quantized_keys(indexer, k), strict=True):
             whole[owners, slots] = new
-        for row, ((request, position), local) in enumerate(zip(tokens, real_vllm.rows_of(metadata), strict=True)):
+        stock = real_vllm.builder_of(SCENARIOS[name], config, stock=True).build(0, common)
+        for row, ((request, position), local) in enumerate(zip(tokens, real_vllm.rows_of(stock), strict=True)):
             place = locate(request, torch.arange(position + 1), RANKS, interleave)
             assert (place[0] == rank).sum() == local[1]  # vLLM's own count of this rank's keys
             seen = verify.Keys(*(whole[place] for whole in keys))

@@ -1,8 +1,8 @@
-"""vLLM's own layers call the CUDA adapter, on metadata from its own builder, in Triton's interpreter."""
+"""vLLM's own layers call the CUDA adapter in Triton's interpreter. vLLM's own builder says what each row sees."""
 
-import copy
 import functools
 import importlib
+import inspect
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -12,15 +12,11 @@ import torch
 from torch._dynamo.testing import EagerAndRecordGraphs
 
 from dsa_indexer import Indexer
-from dsa_indexer.integrations import vllm as plugin
-from dsa_indexer.integrations.vllm import cuda
-from dsa_indexer.integrations.vllm.settings import has_indexer, indexer_config
+from dsa_indexer.integrations.vllm.settings import has_indexer
 from dsa_indexer.integrations.vllm.step import Step
 from tests.integrations.vllm.recorded import SCENARIOS, SIZE, TOPK, Layer, load
 
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("in-process")]
-
-HOPPER = (9, 0)
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +62,7 @@ class Model:
             for number in range(2):
                 cache = cache_type(SIZE + 4, torch.uint8, f"layer{number}", self.config.cache_config)
                 op = SparseAttnIndexer(cache, SIZE, "ue8m0", TOPK, SIZE, 256, 256, None, compress_ratio=ratio)
-                cache.dsa_adapter._prepared = self.scenario.rank is not None  # a sharded warmup is slow here
+                cache.dsa_adapter._prepared = True  # a warmup is slow here
                 layer = Layer(cache.dsa_adapter.indexer, number)
                 cache.bind_kv_cache(layer.pages[:, None])
                 op.topk_indices_buffer = layer.buffer
@@ -74,8 +70,11 @@ class Model:
                 self.layers.append(layer)
         self.config.compilation_config.static_forward_context["attention"] = SimpleNamespace(kv_cache=None)
 
-    def build(self, number=0):
-        return self.real.build(self.scenario, self.builder, *self.scenario.steps[number])
+    def build(self, scenario=None):
+        """The record of the first step, and our builder's metadata."""
+        scenario = scenario or self.scenario
+        step = scenario.steps[0]
+        return self.real.record_step(scenario, *step), self.real.build(scenario, self.builder, *step)
 
     def context(self, metadata, attention=None, **options):
         from vllm.forward_context import set_forward_context
@@ -97,14 +96,26 @@ def through_the_v32_model(op, q, k, weights):
         layer_name="attention", skip_topk=False, use_pcp=False, topk_indices_buffer=op.topk_indices_buffer
     )
     layer.indexer.k_cache, layer._dense_mha_metadata_layer_name = op.k_cache, "attention"
-    DeepseekV32Attention._sparse_indexer_and_attn(
-        layer, None, q, None, None, q, None, weights, *[None] * 4, torch.ones(1)
-    )
+    method = DeepseekV32Attention._sparse_indexer_and_attn
+    given = {"self": layer, "q_c": q, "index_q_fp8": q, "index_weights_out": weights}
+    given.update(output=torch.ones(1), layer_name="attention")
+    method(*map(given.get, inspect.signature(method).parameters))
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_the_recording_is_what_the_builder_makes(real, name):
+def test_the_recording_is_what_vllms_builder_makes(real, name):
     assert real.record(SCENARIOS[name]) == load()[name]
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_our_builder_gives_v4s_layers_what_vllms_does(real, name):
+    scenario = SCENARIOS[name]
+    builders = real.builder_of(scenario), real.builder_of(scenario, stock=True)
+    for step in scenario.steps:
+        ours, stock = (real.build(scenario, builder, *step) for builder in builders)
+        assert torch.equal(ours.slot_mapping, stock.slot_mapping)
+        assert ours.max_seq_len == stock.max_seq_len
+        assert ours.num_decode_tokens + ours.num_prefill_tokens == stock.num_decode_tokens + stock.num_prefill_tokens
 
 
 @pytest.mark.parametrize("call", [through_the_op, through_the_v32_model])
@@ -127,34 +138,57 @@ def test_ranks_divide_a_step_unless_shardq_already_has(real, tensor_group, name,
     op, layer, scenario = model.ops[0], model.layers[0], model.scenario._replace(rank=None)
     tensor_group.all_gather.reset_mock()
     model.builder.use_shardq = attention_has_shardq
-    record, metadata = (
-        model.build() if attention_has_shardq else real.build(scenario, model.builder, *scenario.steps[0])
-    )
+    record, metadata = model.build(None if attention_has_shardq else scenario)
     q, k, weights = layer.inputs(len(record["slot_mapping"]))
     with model.context(metadata):
         op(q, q, k, weights)
     assert tensor_group.all_gather.called != attention_has_shardq
 
 
-def test_a_draft_that_rewrites_its_metadata_is_planned_again(real):
-    model = Model(real, "draft-graph")
-    op, layer = model.ops[0], model.layers[0]
+@pytest.mark.parametrize("name", ["draft-graph", "compressed-uneven-draft-graph"])
+def test_a_draft_that_rewrites_its_metadata_is_planned_again(real, name):
+    model = Model(real, name)
+    op, layer, scenario = model.ops[0], model.layers[0], model.scenario._replace(graph_tokens=4)
     op.skip_k_cache_insert = True
-    metadata = real.build(model.scenario._replace(graph_tokens=4), model.builder, [1] * 4, [64, 32, 128, 200])[1]
+    builders = model.builder, real.builder_of(scenario, stock=True)
+    ours, stock = (real.build(scenario, builder, [1] * 4, [64, 31, 128, 200]) for builder in builders)
     q, _, weights = layer.inputs(8)
     for _ in range(2):
-        with model.context(metadata):
+        with model.context(ours):
             op(q, q, None, weights)
-        layer.check({"rows": real.rows_of(metadata)}, q, None, weights)
-        metadata.seq_lens[:3] += 20  # within the step's bound, as drafts are
-        model.builder.update_draft_decode_metadata(metadata)
+        layer.check({"rows": real.rows_of(stock)}, q, None, weights)
+        for builder, metadata, lengths in zip(
+            builders, (ours, stock), (ours.step.seq_lens, stock.seq_lens), strict=True
+        ):
+            lengths[:3] += 21  # within the step's bound, as drafts are
+            builder.update_draft_decode_metadata(metadata)
+        assert torch.equal(ours.slot_mapping, stock.slot_mapping)
+
+
+def test_sm_100s_scales_are_read_as_exponent_bytes(real, monkeypatch):
+    from dsa_indexer.integrations.vllm import seams
+
+    config = real.config_of(SCENARIOS["mixed"])
+    assert not seams.adapter_for(config, 64, 1).indexer.config.key_format.exponent_bytes
+    monkeypatch.setattr(seams, "mqa_logits_use_mx_scales", lambda: True)
+    assert seams.adapter_for(config, 64, 1).indexer.config.key_format.exponent_bytes
+
+
+def test_a_profile_run_launches_the_planning_kernel_that_graphs_capture(real):
+    from dsa_indexer.cuda.triton import planning
+
+    model = Model(real, "decode-graph")
+    model.ops[0].k_cache.dsa_adapter._prepared = False
+    with model.context(None), mock.patch.object(planning, "_expand_kernel") as kernel:
+        through_the_op(model.ops[0], *model.layers[0].inputs(8))
+    kernel.__getitem__.return_value.assert_called()
 
 
 def test_a_profile_run_takes_the_budget_of_vllms_variable_and_selects_nothing(real, monkeypatch):
     monkeypatch.setenv("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "3")
     model = Model(real, "mixed")
     op, layer = model.ops[0], model.layers[0]
-    op.k_cache.kv_cache = torch.tensor([])
+    op.k_cache.kv_cache, op.k_cache.dsa_adapter._prepared = torch.tensor([]), False
     scratch = layer.indexer.runtime.budget.scratch
     with model.context(None):
         through_the_op(op, *layer.inputs(8))
@@ -237,93 +271,3 @@ def test_a_compiled_model_sees_the_operator_at_which_vllm_splits_graphs(real):
     assert calls == ["vllm.sparse_attn_indexer"]
     assert "vllm::sparse_attn_indexer" in model.config.compilation_config._attention_ops
     layer.check(record, q, k, weights)
-
-
-@pytest.mark.parametrize(
-    ("section", "name", "value", "message"),
-    [
-        ("parallel", "decode_context_parallel_size", 2, "--decode-context-parallel-size must be 1, got 2"),
-        ("parallel", "enable_dbo", True, "--enable-dbo"),
-        ("attention", "indexer_kv_dtype", "mxfp4", "indexer_kv_dtype must be auto or fp8, got mxfp4"),
-        ("attention", "indexer_logits_dtype", "bfloat16", "indexer_logits_dtype must be auto or float32"),
-        ("attention", "sparse_mla_shard_q_mode", "fuse_sp", "must be default, got fuse_sp"),
-        ("model", "_architecture", "DeepseekV41ForCausalLM", "got DeepseekV41ForCausalLM"),
-    ],
-)
-def test_unsupported_settings_are_named(real, monkeypatch, section, name, value, message):
-    config = real.config_of(SCENARIOS["draft-graph"])
-    config.kv_transfer_config = mock.Mock()
-    assert not list(cuda.obstacles(config, HOPPER))
-    monkeypatch.setattr(getattr(config, f"{section}_config"), name, value)
-    (obstacle,) = cuda.obstacles(config, HOPPER)
-    assert message in obstacle
-
-
-@pytest.mark.parametrize("key_ranks", [1, 2])
-def test_prefill_context_parallelism_is_accepted(real, key_ranks):
-    config = real.config_of(SCENARIOS["mixed"])
-    config.parallel_config.prefill_context_parallel_size = 2
-    config.parallel_config.decode_context_parallel_size = key_ranks
-    assert not list(cuda.obstacles(config, HOPPER))
-
-
-@pytest.mark.parametrize(
-    ("method", "draft_ranks", "refused"), [("mtp", 1, True), ("mtp", 2, False), ("dspark", 1, False)]
-)
-def test_a_draft_with_an_indexer_must_shard_its_keys_as_the_target_does(real, method, draft_ranks, refused):
-    config = real.config_of(SCENARIOS["draft-graph"])
-    config.parallel_config.decode_context_parallel_size = 2
-    speculation = config.speculative_config
-    speculation.method, speculation.draft_decode_context_parallel_size = method, draft_ranks
-    message = "the draft's draft_decode_context_parallel_size must be the target's, 2, got 1"
-    assert list(cuda.obstacles(config, HOPPER)) == [message] * refused
-
-
-def test_deepseek_v4_is_accepted_without_prefill_context_parallelism(real):
-    from transformers import DeepseekV4Config
-    from vllm.models.deepseek_v4.compressor import CompressorBackend
-
-    assert not CompressorBackend.supports_pcp()  # vLLM would refuse it too, once the weights are loaded
-    config = real.config_of(SCENARIOS["mixed"])
-    geometry = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 512}
-    config.model_config.hf_text_config = DeepseekV4Config(**geometry)
-    config.model_config._architecture = "DeepseekV4ForCausalLM"
-    assert not list(cuda.obstacles(config, HOPPER))
-    assert indexer_config(config, block_size=256, compress_ratio=4).page_keys == 64
-    config.parallel_config.prefill_context_parallel_size = 2
-    assert list(cuda.obstacles(config, HOPPER)) == ["for DeepSeek V4, --prefill-context-parallel-size must be 1, got 2"]
-
-
-@pytest.mark.parametrize("name", ["mixed", "draft-graph"])
-@pytest.mark.parametrize(("capability", "message"), [((7, 5), "sm_80 or later, got sm_75"), ((10, 3), "on sm_103")])
-def test_a_server_on_an_unsupported_gpu_stops_as_its_config_is_made(real, monkeypatch, name, capability, message):
-    from vllm import platforms
-
-    class Cuda(platforms.Platform):
-        _enum = platforms.PlatformEnum.CUDA
-        get_device_capability = staticmethod(lambda: platforms.interface.DeviceCapability(*capability))
-
-    config = real.config_of(SCENARIOS[name])
-    monkeypatch.setattr(platforms, "current_platform", Cuda())
-    monkeypatch.setattr(cuda, "install", cuda.install.__wrapped__)
-    plugin.general_plugin()
-    with pytest.raises(ValueError, match=f"(?s)unset DSA_INDEXER.*{message}"):
-        Cuda().check_and_update_config(config)
-    dense = copy.deepcopy(config)
-    dense.model_config.hf_text_config.index_topk = dense.model_config.hf_text_config.index_n_heads = 0
-    Cuda().check_and_update_config(dense)
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"dtype": "float16"}, "--dtype must be bfloat16 or float32"),
-        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype must be auto"),
-        ({"block_size": 32}, "--block-size must be a multiple of 64, got 32"),
-        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size must be 1 on a CPU, got 2"),
-        ({"prefill_context_parallel_size": 2}, "--prefill-context-parallel-size must be 1 on a CPU, got 2"),
-    ],
-)
-def test_the_cpu_platform_refuses_what_it_cannot_serve(real, options, message):
-    with pytest.raises(ValueError, match=message):
-        real.engine_config(**options)

@@ -57,6 +57,16 @@ def test_queries_have_vllms_bits(kernels, heads, index_heads, interleaved):
         assert torch.equal(ours[part].view(torch.uint8), stock[part].view(torch.uint8))
 
 
+def test_the_self_test_passes_and_notices_other_scales(kernels, monkeypatch):
+    from dsa_indexer.integrations.vllm.cuda.self_test import check_prologue
+
+    check_prologue(torch.device(DEVICE))
+    stock = kernels[1]
+    monkeypatch.setattr(stock, "mqa_logits_use_mx_scales", lambda: not kernels[0].mqa_logits_use_mx_scales())
+    with pytest.raises(ValueError, match="vLLM's kernels give other index scales"):
+        check_prologue(torch.device(DEVICE))
+
+
 def run_keys(module, cache, interleaved):
     positions, q, latents, index = prologue_inputs.keys(TOKENS, cache, interleaved, device=DEVICE)
     own, options = (None, None, None, 1e-6, None), {}

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from dsa_indexer.integrations import vllm as plugin
-from dsa_indexer.integrations.vllm import cpu, cuda, support
+from dsa_indexer.integrations.vllm import cpu, cuda, releases
 
 UNSET = """
 import os, sys
@@ -92,8 +92,17 @@ def test_a_misspelt_switch_is_an_error(machine):
 
 
 @pytest.mark.parametrize("host", [cpu, cuda])
-@pytest.mark.parametrize("release", ["0.3.5", "0.36.0", "0.350.0"])
-def test_another_release_of_vllm_is_refused(monkeypatch, host, release):
-    monkeypatch.setattr(support, "version", lambda name: release)
-    with pytest.raises(RuntimeError, match=f"needs vLLM 0.35 .* got {release}"):
+@pytest.mark.parametrize("release", ["0.3.5", "0.34.9", "0.4.0rc1"])
+def test_an_earlier_release_of_vllm_is_refused(monkeypatch, host, release):
+    monkeypatch.setattr(releases, "version", lambda name: release)
+    with pytest.raises(RuntimeError, match=f"needs vLLM 0.35 or 0.36 .* got {release}"):
         host.install.__wrapped__()
+
+
+@pytest.mark.parametrize(
+    ("release", "later"),
+    [("0.35.0", False), ("0.36.1rc1.dev7+g12ab", False), ("0.37.0", True), ("0.350.0", True), ("1.0", True)],
+)
+def test_only_a_later_release_is_on_trial(monkeypatch, release, later):
+    monkeypatch.setattr(releases, "version", lambda name: release)
+    assert releases.is_later() == later
