@@ -10,7 +10,7 @@ from dsa_indexer.integrations.transformers import host
 from dsa_indexer.integrations.transformers.deferred import DeferredMask
 from dsa_indexer.integrations.transformers.forwards import Call, Forward
 from dsa_indexer.integrations.transformers.latents import Context
-from dsa_indexer.integrations.transformers.rotation import Embeddings, rotate, rotation_matrices
+from dsa_indexer.integrations.transformers.rotation import Embeddings, rotate
 from dsa_indexer.integrations.transformers.selector import Selector
 from dsa_indexer.latent_format import AttentionShape
 from dsa_indexer.planning.rows import iota
@@ -54,7 +54,7 @@ def _forward(
 
     if deferred:
         mask.open(module, hidden_states, cache, position_ids)
-    matrices = rotation_matrices(position_embeddings)
+    matrices = call.rotations.matrices(call.layer, position_embeddings)
     context = call.rooms.update(module, cache, _latents(module, hidden_states, matrices), deferred and not mask.past)
     q_resid = module.q_a_layernorm(module.q_a_proj(hidden_states))
     indices: Any = prev_topk_indices

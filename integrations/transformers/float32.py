@@ -1,4 +1,7 @@
-"""A step for queries and keys that BF16 would round: FP32 scores, a tile at a time, and the same exact selection."""
+"""A step in plain PyTorch: FP32 scores, a tile at a time, and the same exact selection.
+
+It serves queries and keys that BF16 would round, and decodes on a CPU.
+"""
 
 import itertools
 
@@ -9,10 +12,11 @@ from dsa_indexer.config import IndexerConfig
 from dsa_indexer.hpu.indexer import programs, selection
 from dsa_indexer.integrations.transformers.masks import Shape, Visibility
 from dsa_indexer.intmath import pow2_ceil
-from dsa_indexer.planning.rows import iota
+from dsa_indexer.planning.rows import iota, joined
 
 SELECTION_BYTES = 48  # for each score or kept key: its copies, flags and running counts
 LEAST_WINDOW = 64
+CACHED_BYTES = 1 << 20  # this much of one token's keys and products stays in a CPU's cache
 
 
 class Float32Step:
@@ -42,17 +46,26 @@ class Float32Step:
         first, stop = (bound[tile] for bound in self._bounds)
         end = int(self._stop[tile].max())
         if 0 < end <= self._window and not self._first[tile].any():  # there is nothing to merge
-            scores = _score(q, self._keys(keys, tile[0], slice(end)), weights)
-            return selection.best_positions(scores.flatten(0, 1), stop.reshape(-1, 1), self._topk)
+            scores, stop = self._scores(q, keys, weights, tile[0], range(end)).flatten(0, 1), stop.reshape(-1, 1)
+            found = _untied(scores, stop, self._topk) if q.is_cpu and self._stop[tile].min() > self._topk else None
+            return selection.best_positions(scores, stop, self._topk) if found is None else found
         best = selection.Keys(*programs.empty_selection(q, q.shape[0] * q.shape[1], self._topk)[:2])
         # A row that starts late hides its first keys as NaN, which only rows within top-k would keep.
         visible = torch.full((len(best.scores), 1), max(end, self._topk + 1), dtype=torch.int32, device=q.device)
         for start in range(int(self._first[tile].min()), end, self._window):
-            scores = _score(q, self._keys(keys, tile[0], slice(start, min(start + self._window, end))), weights)
+            scores = self._scores(q, keys, weights, tile[0], range(start, min(start + self._window, end)))
             ranks = iota(scores.shape[2], scores) + start
             scores.masked_fill_((ranks < first) | (ranks >= stop), torch.nan)
             best = selection.merged(best, scores.flatten(0, 1), ranks[:1], visible)
         return programs.close_tile(best.positions)[0]
+
+    def _scores(
+        self, q: torch.Tensor, keys: torch.Tensor, weights: torch.Tensor, entries: slice, ranks: range
+    ) -> torch.Tensor:
+        _, tokens, heads, dim = q.shape
+        size = CACHED_BYTES // (4 * (heads + dim)) if q.is_cpu and tokens == 1 else len(ranks)
+        parts = (slice(start, min(start + size, ranks.stop)) for start in ranks[::size])
+        return joined([_score(q, self._keys(keys, entries, part), weights) for part in parts], 2)
 
     def _keys(self, keys: torch.Tensor, entries: slice, ranks: slice) -> torch.Tensor:
         if self._stored_at is None:
@@ -72,6 +85,13 @@ def tile_shape(config: IndexerConfig, budget: Budget, shape: Shape) -> tuple[int
     row_bytes += window * pair_bytes
     tokens = min((room - 2 * window * key_bytes) // row_bytes, shape.tokens)
     return room // (2 * window * key_bytes + tokens * row_bytes), tokens, window
+
+
+def _untied(scores: torch.Tensor, visible: torch.Tensor, k: int) -> torch.Tensor | None:
+    """Each row's best k, without a sort, unless a tie or a NaN leaves it to the general rule. It reads the device."""
+    scores.masked_fill_(iota(scores.shape[1], scores) >= visible, -torch.inf)
+    kept = scores >= scores.topk(k, 1, sorted=False).values.amin(1, keepdim=True)
+    return kept.nonzero()[:, 1] if (kept.sum(1) == k).all() else None
 
 
 def _score(q: torch.Tensor, keys: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 from dsa_indexer.integrations.transformers import host, masks
 from dsa_indexer.integrations.transformers.deferred import DeferredMask, from_deferred
 from dsa_indexer.integrations.transformers.latents import Rooms
-from dsa_indexer.integrations.transformers.rotation import Embeddings, rotate, rotation_matrices
+from dsa_indexer.integrations.transformers.rotation import Embeddings, Rotations, rotate
 from dsa_indexer.integrations.transformers.selector import Queries, Selector
 
 Forward = Callable[..., Any]
@@ -19,7 +19,8 @@ class Call(NamedTuple):
 
     selector: Selector
     rooms: Rooms
-    layer: int  # rises in the order in which the modules run
+    rotations: Rotations
+    layer: int  # rises in the order in which the modules start
     stock: Forward
 
 
@@ -49,7 +50,7 @@ def _tokens_under_mask(
     cache: Any = None,
 ) -> torch.Tensor:
     """V3.2 and GLM, up to 5.25."""
-    queries, keys, weights = _project(module, hidden_states, q_resid, position_embeddings)
+    queries, keys, weights = _project(module, call, hidden_states, q_resid, position_embeddings)
     cache = past_key_values if cache is None else cache
     earlier = call.selector.rounded_keys.take(host.cache_layer(cache, module.layer_idx))
     if cache is not None:
@@ -72,7 +73,7 @@ def _tokens_under_counts(
     **kwargs: Any,
 ) -> torch.Tensor:
     """V3.2 and GLM, from 5.26."""
-    queries, keys, weights = _project(module, hidden_states, q_resid, position_embeddings)
+    queries, keys, weights = _project(module, call, hidden_states, q_resid, position_embeddings)
     keys = host.modeling(module).prepare_indexer_keys(keys, attention_mask)
     cache = past_key_values if cache is None else cache
     earlier = call.selector.rounded_keys.take(host.cache_layer(cache, module.layer_idx))
@@ -119,10 +120,10 @@ def _groups_under_counts(
 
 
 def _project(
-    module: Any, hidden_states: torch.Tensor, q_resid: torch.Tensor, embeddings: Embeddings
+    module: Any, call: Call, hidden_states: torch.Tensor, q_resid: torch.Tensor, embeddings: Embeddings
 ) -> tuple[Queries, torch.Tensor, torch.Tensor]:
     """The queries, the new keys [batch, tokens, dim] and FP32 weights [batch, tokens, heads]."""
-    interleaved, matrices = KINDS[type(module).__name__].interleaved, rotation_matrices(embeddings)
+    interleaved, matrices = KINDS[type(module).__name__].interleaved, call.rotations.matrices(call.layer, embeddings)
     widths = module.qk_rope_head_dim, module.head_dim - module.qk_rope_head_dim
 
     def rotated(x: torch.Tensor, heads: int, matrices: torch.Tensor) -> torch.Tensor:

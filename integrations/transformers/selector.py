@@ -163,6 +163,9 @@ class Selector:
         # Whole pages are faster to read, which repays a prefill's copy.
         if shape.tokens > 1 or self._rounds(keys.dtype) or visibility.first.any():
             return PagedStep(self._indexer(q.device), visibility, shape)
+        if q.is_cpu and self._backend == "auto" and q.dtype == keys.dtype:
+            # The back end would score in FP32 too, but its static shapes cost more than one row repays.
+            return Float32Step(self._config, visibility, shape, q.device)
         return InPlaceStep(self._indexer(q.device, in_place=True), visibility, shape)
 
     def _lay_out(self, planned: Any, keys: torch.Tensor, earlier: Rounded | None) -> Any:

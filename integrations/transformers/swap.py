@@ -9,6 +9,7 @@ import torch
 from dsa_indexer.integrations.transformers import attention, deferred, forwards, host
 from dsa_indexer.integrations.transformers.forwards import Call, Forward
 from dsa_indexer.integrations.transformers.latents import Rooms
+from dsa_indexer.integrations.transformers.rotation import Rotations
 from dsa_indexer.integrations.transformers.selector import Selector
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -39,11 +40,12 @@ def enable(model: Model, *, backend: str = "auto", **config_overrides: Any) -> M
     geometries = [kind.geometry(module) for module, kind in indexers.items()]
     if any(geometry != geometries[0] for geometry in geometries):
         raise ValueError(f"model must hold indexers of one geometry, got {geometries}: enable each part by itself")
-    selector, rooms, swapped = Selector(geometries[0], backend, config_overrides), Rooms(), []
-    for layer, (module, kind) in enumerate(indexers.items()):
-        swapped.append(_Swapped(module, kind.forwards, forwards.describe, selector, rooms, layer))
-    for layer, module in enumerate(module for module, name in names.items() if name in attention.FORWARDS):
-        swapped.append(_Swapped(module, attention.FORWARDS[names[module]], attention.describe, selector, rooms, layer))
+    shared, swapped = (Selector(geometries[0], backend, config_overrides), Rooms(), Rotations()), []
+    for layer, (module, name) in enumerate(names.items()):
+        if module in indexers:
+            swapped.append(_Swapped(module, indexers[module].forwards, forwards.describe, shared, layer))
+        elif name in attention.FORWARDS:
+            swapped.append(_Swapped(module, attention.FORWARDS[name], attention.describe, shared, layer))
     for each in swapped:
         each.describe()  # builds what will run, so that a refusal comes now and leaves the model as it was
     disable(model)
@@ -71,21 +73,20 @@ class _Swapped:
         module: torch.nn.Module,
         known: dict[str, Forward],
         describe: Callable[[Any, Selector], str],
-        selector: Selector,
-        rooms: Rooms,
+        shared: tuple[Selector, Rooms, Rotations],
         layer: int,
     ) -> None:
         self._module, self._forward, self._describe = module, _forward_of(module, known), describe
-        self._selector, self._rooms, self._layer = selector, rooms, layer
+        self._shared, self._layer = shared, layer
         self._replaced: Any = None
 
     @torch.compiler.disable  # a step is planned on the host
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call(self._selector, self._rooms, self._layer, self._stock())
+        call = Call(*self._shared, self._layer, self._stock())
         return self._forward(self._module, call, *args, **kwargs)
 
     def describe(self) -> str:
-        return f"dsa-indexer: {self._describe(self._module, self._selector)}"
+        return f"dsa-indexer: {self._describe(self._module, self._shared[0])}"
 
     def install(self) -> None:
         attributes = vars(self._module)

@@ -165,8 +165,14 @@ class Bench:
             stock = "Out of memory | |"
             with contextlib.suppress(torch.OutOfMemoryError):
                 disable(self.model)
-                stock += "" if run is None else f" {self._generate(run.tokens, run.cache).decode_cell}"
+                stock += "" if run is None else f" {self._continued(run).decode_cell}"
         print(f"| {length:,} | Stock | {stock} |", flush=True)
+
+    def _continued(self, run: Run) -> Run:
+        if models.latent_attentions(self.model):  # V4's cache cannot be cropped
+            self._generate(run.tokens, run.cache)  # cuDNN's attention builds a plan for each new length
+            run.cache.crop(-self._args.new_tokens)
+        return self._generate(run.tokens, run.cache)
 
     def _stock(self, length: int) -> str | None:
         """None if it runs out of memory, as it then would on any longer prompt."""
@@ -228,7 +234,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--model", choices=list(models.FAMILIES), nargs="+", default=["deepseek_v32"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--context", type=size, nargs="+", default=[8192, 32768, 131072], help="the prompts' lengths")
-    parser.add_argument("--new-tokens", type=size, default=16)
+    parser.add_argument("--new-tokens", type=size, default=8)
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     parser.add_argument("--cache-dtype", choices=CACHE_DTYPES, nargs="+", help="as for enable; each gets a row")
     parser.add_argument("--tiny", action="store_true", help="the sizes of the tests' models")

@@ -44,7 +44,7 @@ def step(model, cache, inputs, start, stop):
 @pytest.mark.parametrize("cache_dtype", ["bf16", "fp8"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_decode_stores_no_old_key(family, cache_dtype, mode, monkeypatch):
-    model, inputs = enable(tiny(family, torch.bfloat16), cache_dtype=cache_dtype), batch("left")
+    model, inputs = enable(tiny(family, torch.bfloat16), backend="hpu", cache_dtype=cache_dtype), batch("left")
     with mode():
         cache = new_cache(model)
         step(model, cache, inputs, 0, PROMPT)

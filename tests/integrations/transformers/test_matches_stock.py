@@ -85,6 +85,13 @@ def test_beam_search(family, dtype):
     require_same(tiny(family, dtype), lambda model: generate(model, batch("left"), num_beams=3))
 
 
+@every_family
+@pytest.mark.parametrize(("padding", "beams"), [("none", 1), ("inner", 2)])
+def test_a_back_end_decodes_from_the_keys_in_place(family, padding, beams):
+    model = tiny(family, torch.bfloat16)
+    require_same(model, lambda model: generate(model, batch(padding), num_beams=beams), backend="hpu")
+
+
 @either_kind
 @both_paths
 def test_a_static_cache(family, dtype):

@@ -178,6 +178,16 @@ def test_masks_that_are_refused(rows, message):
         select_under(torch.tensor([rows]))
 
 
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [([4, 1, 5, 2, 3, 9], [0, 2, 4]), ([2, 1, 5, 2, 2, 9], [0, 2, 3]), ([4, torch.nan, 5, 2, 1, 9], [0, 2, 3])],
+)
+def test_a_decode_takes_no_hidden_key_no_nan_and_the_lower_of_a_tie(scores, expected):
+    keys = torch.tensor(scores).float()[None, :, None].expand(2, 6, 8)
+    inputs = lambda tokens: torch.ones(2, 1, 4, 8), keys, torch.ones(2, 1, 4), torch.tensor([[4], [5]])
+    assert Selector(GEOMETRY, "auto", {}).select(0, *inputs, masks.from_positions)[0, 0].tolist() == expected
+
+
 def test_a_sequence_is_limited_only_on_request():
     length = IndexerConfig.max_model_len + 5
     keys = torch.zeros(1, length, 8, dtype=torch.bfloat16).index_fill(1, torch.tensor([length - 1]), 1)
