@@ -1,7 +1,6 @@
 """`SparseAttention` on the cuda back end: chooses the kernels' tiles, and launches them."""
 
 import math
-from typing import NamedTuple
 
 import torch
 
@@ -10,33 +9,19 @@ from dsa_indexer.budget import Budget
 from dsa_indexer.cuda import ops
 from dsa_indexer.cuda.target import Target
 from dsa_indexer.cuda.triton.attention import PART_EXTRA, attend_kernel, fold_kernel
-from dsa_indexer.cuda.triton.jit import INTERPRETED, launching
+from dsa_indexer.cuda.triton.jit import launching
 from dsa_indexer.cuda.triton.quantize import as_bytes
 from dsa_indexer.intmath import ceil_div, pow2_ceil
 from dsa_indexer.latent_format import AttentionShape
 
 DTYPES = (torch.bfloat16, torch.float16)
 MOST_LATENT, MOST_ROPE = 512, 64  # wider tiles would not fit the smaller GPUs' shared memory
-BLOCK = 64
-FOLD_WARPS = 4
+BLOCK, TILE_HEADS = 64, 16  # a program attends to this many slots at once, for this many heads
 PROGRAMS = 2  # that a multiprocessor holds
-
-
-class Tile(NamedTuple):
-    heads: int
-    warps: int
-    stages: int
-    registers: int | None = None
 
 
 def serves(shape: AttentionShape) -> bool:
     return shape.latent_dim <= MOST_LATENT and shape.rope_dim <= MOST_ROPE
-
-
-def choose_tile(heads: int, quantised: bool, target: Target) -> Tile:
-    if INTERPRETED:
-        return Tile(max(pow2_ceil(heads), 16), 4, 1)
-    return Tile(16, 4, 1 if quantised else 2)
 
 
 class TritonAttention:
@@ -48,7 +33,6 @@ class TritonAttention:
         self._vector = math.gcd(shape.latent_dim, shape.rope_dim, 8)
         latent_padded = max(pow2_ceil(shape.latent_dim), 16)
         self._part_bytes = 2 * shape.num_heads * self._blocks * (latent_padded + PART_EXTRA)
-        self._tiles = [choose_tile(shape.num_heads, quantised, target) for quantised in (False, True)]
         self._sizes = {
             "HEADS": shape.num_heads,
             "LATENT": shape.latent_dim,
@@ -57,6 +41,7 @@ class TritonAttention:
             "VECTOR": self._vector,
         }
         self._more_sizes = {
+            "TILE_HEADS": TILE_HEADS,
             "BLOCK": BLOCK,
             "TOPK": topk,
             "TOPK_PADDED": pow2_ceil(topk),
@@ -80,8 +65,8 @@ class TritonAttention:
         lse_out: torch.Tensor | None,
     ) -> None:
         shape, rows, vector = self._shape, q.shape[0], self._vector
-        tile, scratch = self._tiles[latents.dtype not in DTYPES], self._budget.scratch.take()
-        programs = rows * ceil_div(shape.num_heads, tile.heads)
+        scratch, programs = self._budget.scratch.take(), rows * ceil_div(shape.num_heads, TILE_HEADS)
+        pipelined = latents.dtype in DTYPES  # FP8 rows would need shared memory twice, before and after widening
         spread = min(PROGRAMS * self._target.multiprocessors // programs, self._blocks)
         if spread < 2 or rows * self._part_bytes > scratch.numel():
             spread = 1
@@ -104,17 +89,14 @@ class TritonAttention:
                 *outputs,
                 **self._sizes,
                 **self._more_sizes,
-                TILE_HEADS=tile.heads,
                 ROW_STRIDE=latents.stride(0),
                 COLUMN_STRIDE=latents.stride(1),
                 PACKED=latents.dtype == torch.uint8,
-                PREFETCHES=tile.stages > 1,
-                num_warps=tile.warps,
-                num_stages=tile.stages,
-                maxnreg=tile.registers,
+                PIPELINED=pipelined,
+                num_stages=1 + pipelined,
             )
             if spread > 1:
-                fold_kernel[(rows, shape.num_heads)](*outputs, **self._sizes, num_warps=FOLD_WARPS)
+                fold_kernel[(rows, shape.num_heads)](*outputs, **self._sizes)
 
 
 class CudaAttention(AttentionBackend):

@@ -14,7 +14,6 @@ from dsa_indexer.latent_format import SCALE_GROUP
 
 PART_EXTRA = 16  # 16-bit places after a block's result: its two numbers, and the rest of a memory sector
 
-_EV = tl.constexpr(__import__("os").environ.get("EV") == "1")
 _PART_EXTRA = tl.constexpr(PART_EXTRA)
 _INTERPRETED = tl.constexpr(INTERPRETED)
 _SCALE_GROUP = tl.constexpr(SCALE_GROUP)
@@ -113,15 +112,24 @@ def _write_result(
 
 @triton.jit
 def _block_of(
-    slots: tl.tensor, block: tl.tensor, TOPK: tl.constexpr, BLOCK: tl.constexpr, SHARED_OUT: tl.constexpr
+    slots: tl.tensor, block: tl.tensor, TOPK: tl.constexpr, BLOCK: tl.constexpr, PIPELINED: tl.constexpr
 ) -> tl.tensor:
     """Unsigned, so that -1 lies past any cache."""
     lane = tl.arange(0, BLOCK)
     places = slots + block * BLOCK + lane
     own = tl.load(places) if TOPK % BLOCK == 0 else tl.load(places, block * BLOCK + lane < TOPK, -1)
-    if SHARED_OUT:  # else each layout loads its own copy, in registers that a prefetching loop cannot spare
+    if PIPELINED:  # else each layout loads its own copy, in registers that a pipelined loop cannot spare
         own = tl.gather(own, lane, 0)
     return own.to(tl.uint32)
+
+
+@triton.jit
+def _prefetch(latents: tl.tensor, slot: tl.tensor, capacity: tl.tensor, ROW: tl.constexpr, BYTES: tl.constexpr) -> None:
+    """Asks the L2 cache for each line of some rows of bytes."""
+    if not _INTERPRETED:
+        rows = latents + tl.where(slot < capacity.to(tl.uint32), slot, 0).to(tl.int64) * ROW
+        lines = rows[:, None] + tl.minimum(tl.arange(0, 8) * 128, BYTES - 1)[None, :]
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -167,7 +175,7 @@ def attend_kernel(
     COLUMN_STRIDE: tl.constexpr,
     PACKED: tl.constexpr,
     NATIVE: tl.constexpr,
-    PREFETCHES: tl.constexpr,
+    PIPELINED: tl.constexpr,
 ) -> None:
     """The strides of the queries and of `out` count VECTORs. `scale` gives logits in base 2."""
     TILES: tl.constexpr = (HEADS + TILE_HEADS - 1) // TILE_HEADS
@@ -177,7 +185,7 @@ def attend_kernel(
     first = tl.program_id(1) * BLOCKS // tl.num_programs(1)
     stop = (tl.program_id(1) + 1) * BLOCKS // tl.num_programs(1)
     slots += row * slot_row_stride
-    next_slot = _block_of(slots, first, TOPK, BLOCK, PREFETCHES)
+    next_slot = _block_of(slots, first, TOPK, BLOCK, PIPELINED)
     queries = _load_columns(q + (row * q_row_stride + head * q_head_stride) * VECTOR, real, 1, LATENT, LATENT_PADDED)
     rotary_queries = q_rotary + (row * rotary_row_stride + head * rotary_head_stride) * VECTOR
     rotary_queries = _load_columns(rotary_queries, real, 1, ROPE, ROPE_PADDED)
@@ -189,12 +197,20 @@ def attend_kernel(
     top, mass = tl.full((TILE_HEADS,), _NO_LOGIT, tl.float32), tl.zeros((TILE_HEADS,), tl.float32)
     for block in range(bound(first), bound(stop)):
         # Read a round early, the slots let the compiler prefetch latents as if they were contiguous.
-        slot, next_slot = next_slot, _block_of(slots, tl.minimum(block + 1, BLOCKS - 1), TOPK, BLOCK, PREFETCHES)
+        slot, next_slot = next_slot, _block_of(slots, tl.minimum(block + 1, BLOCKS - 1), TOPK, BLOCK, PIPELINED)
         used = slot < capacity.to(tl.uint32)
         rows = latents + slot.to(tl.int64) * ROW_STRIDE
         values, rotary = _gather(
             rows, used, COLUMN_STRIDE, queries.dtype, LATENT, LATENT_PADDED, ROPE, ROPE_PADDED, PACKED, NATIVE
         )
+        if not PIPELINED:
+            _prefetch(
+                latents,
+                next_slot,
+                capacity,
+                ROW_STRIDE,
+                LATENT + 4 * (LATENT // _SCALE_GROUP) + 2 * ROPE if PACKED else LATENT + ROPE,
+            )
         logits = _product(queries, values.T, _product(rotary_queries, rotary.T, None))
         logits = tl.where(used[None, :], logits * scale, float("-inf"))
         part_top = tl.maximum(tl.max(logits, 1), _NO_LOGIT)
@@ -204,12 +220,7 @@ def attend_kernel(
         part = narrow(_product(narrow(weights * _reciprocal(part_mass), values.dtype), values, None), values.dtype)
         if spread:
             own, numbers = _part_at(parts, (row * HEADS + head) * BLOCKS + block, LATENT_PADDED)
-            tl.store(
-                own[:, None] + tl.arange(0, LATENT_PADDED)[None, :],
-                part,
-                real[:, None],
-                eviction_policy="evict_last" if _EV else "",
-            )
+            tl.store(own[:, None] + tl.arange(0, LATENT_PADDED)[None, :], part, real[:, None])
             tl.store(numbers, part_top, real)
             tl.store(numbers + 1, part_mass, real)
         else:
@@ -239,14 +250,12 @@ def fold_kernel(
 ) -> None:
     """A program folds the blocks of one row and head. It loads them all first, or each would wait for the last."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) + tl.arange(0, 1)
-    loaded = ()
+    loaded = ()  # type: tuple
     for block in tl.static_range(BLOCKS):
         own, numbers = _part_at(parts, (row * HEADS + head) * BLOCKS + block, LATENT_PADDED)
         loaded += (
             (
-                tl.load(
-                    own[:, None] + tl.arange(0, LATENT_PADDED)[None, :], eviction_policy="evict_first" if _EV else ""
-                ),
+                tl.load(own[:, None] + tl.arange(0, LATENT_PADDED)[None, :]),
                 tl.load(numbers),
                 tl.load(numbers + 1),
             ),

@@ -37,7 +37,13 @@ def general_plugin() -> None:
 
 def platform_plugin() -> str | None:
     """Offers the CPU platform where it is asked for, or where vLLM has no accelerator."""
-    if not is_on(SWITCH) or (not is_on(CPU_SWITCH) and _has_accelerator()):
+    if not is_on(SWITCH):
+        return None
+    if not find_spec("vllm_gaudi"):
+        from dsa_indexer.integrations.vllm.attention_name import registered
+
+        registered()  # `LLM` reads its `attention_config` before it loads the general plugins
+    if not is_on(CPU_SWITCH) and _has_accelerator():
         return None
     # vLLM's own Triton kernels run in the interpreter. It keeps Triton on without a driver only if no GPU is visible.
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")

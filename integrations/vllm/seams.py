@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_pcp_group
@@ -36,6 +37,7 @@ from dsa_indexer.integrations.vllm.step import Plans
 DIRECT_CALLER = "vllm.models.deepseek_v32.attention"
 STOCK_FUNCTION = stock.sparse_attn_indexer
 PARAMETERS = tuple(inspect.signature(STOCK_FUNCTION).parameters)
+WIDEST_TILE = 8  # tokens, in Triton's scorer
 
 logger = init_logger("vllm.dsa_indexer")  # vLLM shows only the loggers under its own
 _adapters: "weakref.WeakValueDictionary[IndexerConfig, Adapter]" = weakref.WeakValueDictionary()
@@ -67,6 +69,8 @@ def adapter_for(vllm_config: Any, block_size: int, compress_ratio: int) -> Adapt
     )
     if mqa_logits_use_mx_scales():
         config = replace(config, scale_format="ue8m0x4")
+    if envs.VLLM_BATCH_INVARIANT:  # Triton's two scorers are then one kernel, which a prefill's last token gets too
+        config = replace(config, num_speculative_tokens=max(config.num_speculative_tokens, WIDEST_TILE - 1))
     adapter = _adapters.get(config)
     if adapter is None:
         sibling = next((other.indexer for other in _adapters.values()), None)

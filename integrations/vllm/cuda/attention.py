@@ -1,4 +1,4 @@
-"""This package's attention kernels in vLLM: as a back end of their own, and within Hopper's for decodes."""
+"""This package's attention kernels in vLLM: as a back end of their own, and within Hopper's where they are faster."""
 
 import functools
 from collections.abc import Collection
@@ -24,13 +24,14 @@ from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 
 from dsa_indexer.cuda import attention
 from dsa_indexer.integrations.vllm import seams
+from dsa_indexer.integrations.vllm.attention_name import NAME
 from dsa_indexer.integrations.vllm.cuda import gpu
-from dsa_indexer.integrations.vllm.cuda.backend_choice import CACHE_DTYPES, NAME
+from dsa_indexer.integrations.vllm.cuda.backend_choice import CACHE_DTYPES
 from dsa_indexer.latent_format import AttentionShape
 
 BLOCK_SIZE = 64
-# Up to these, the kernels are faster than vLLM's on Hopper.
-FASTER_HEADS, FASTER_TOKENS = 16, 256
+# On Hopper the kernels are faster than vLLM's with few heads: for few tokens and, on a 16-bit cache, for many.
+FASTER_HEADS, FEW_TOKENS, MANY_TOKENS = 16, 32, 1024
 
 
 def _shape_of(impl: Any) -> AttentionShape:
@@ -173,7 +174,7 @@ class SparseBackend(AttentionBackend):
 
 
 @functools.cache
-def take_over_decodes(backend: Any) -> None:
+def take_over_faster_steps(backend: Any) -> None:
     """Has one of vLLM's own back ends give these kernels the steps on which they are faster."""
     stock, stock_spec = backend.get_impl_cls(), backend.customize_spec
 
@@ -185,7 +186,10 @@ def take_over_decodes(backend: Any) -> None:
     class Impl(stock):  # type: ignore[valid-type, misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
-            is_plain = self.dcp_world_size == 1 and get_current_vllm_config().attention_config.hisparse_config is None
+            is_plain = (
+                self.dcp_world_size == self.pcp_world_size == 1
+                and get_current_vllm_config().attention_config.hisparse_config is None
+            )
             is_read = self.kv_cache_dtype in CACHE_DTYPES and attention.serves(_shape_of(self))
             is_faster = is_plain and is_read and self.num_heads <= FASTER_HEADS
             self._kernels = Kernels(self, [self.num_heads]) if is_faster else None
@@ -196,12 +200,15 @@ def take_over_decodes(backend: Any) -> None:
             super().prepare_for_batch(metadata)
 
         def forward_mqa(self, q: Any, cache: torch.Tensor, metadata: Any, layer: Any) -> tuple[torch.Tensor, Any]:
-            tokens = len(q[0] if isinstance(q, tuple) else q)
-            if self._kernels is None or not 0 < tokens <= min(metadata.num_decode_tokens, FASTER_TOKENS):
+            tokens, heads, _ = (q[0] if isinstance(q, tuple) else q).shape
+            is_faster = 0 < tokens <= FEW_TOKENS or (tokens >= MANY_TOKENS and self.kv_cache_dtype != "fp8_ds_mla")
+            if self._kernels is None or heads != self.num_heads or not is_faster:  # ShardQ brings other ranks' heads
                 return super().forward_mqa(q, cache, metadata, layer)
             indices, block_size = self.topk_indices_buffer[:tokens], metadata.block_size
             _, block_stride = flat_kv_row_view(cache, block_size)
-            if self.index_group.num_layers > 1:  # layers that share a selection convert it once
+            if (
+                self.index_group.num_layers > 1 and tokens <= metadata.num_decode_tokens
+            ):  # layers that share a selection convert it once
                 slots = self._convert_logical_to_physical_topk(
                     indices, metadata, block_stride_rows=block_stride, return_valid_counts=False
                 )

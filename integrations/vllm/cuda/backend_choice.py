@@ -5,24 +5,14 @@ from typing import Any
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
-from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
+from dsa_indexer.integrations.vllm.attention_name import NAME, registered
 from dsa_indexer.integrations.vllm.cuda import gpu
 
-NAME = "DSA_INDEXER"
-BACKEND = "dsa_indexer.integrations.vllm.cuda.attention.SparseBackend"
 CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8_ds_mla")
 HOPPER, HOPPER_BACKENDS = (9, 0), ("FLASH_ATTN_MLA_SPARSE", "FLASHMLA_SPARSE")
 
 logger = init_logger("vllm.dsa_indexer")
-
-
-def registered() -> AttentionBackendEnum:
-    if NAME not in AttentionBackendEnum.__members__:
-        register_backend(NAME, BACKEND)
-        # A spawned process unpickles the server's config before it loads any plugin.
-        AttentionBackendEnum[NAME].__reduce_ex__ = lambda protocol: (registered, ())
-    return AttentionBackendEnum[NAME]
 
 
 def install() -> None:
@@ -40,9 +30,9 @@ def install() -> None:
         path = stock_choice(None, wanted, num_heads)
         backend = resolve_obj_by_qualname(path)
         if gpu.capability() == HOPPER and backend.get_name() in HOPPER_BACKENDS:
-            from dsa_indexer.integrations.vllm.cuda.attention import take_over_decodes
+            from dsa_indexer.integrations.vllm.cuda.attention import take_over_faster_steps
 
-            take_over_decodes(backend)
+            take_over_faster_steps(backend)
         return path
 
     platform.get_attn_backend_cls = staticmethod(get_attn_backend_cls)

@@ -74,8 +74,10 @@ def pipeline_cut(model: Mapping[str, Any], stages: int) -> list[int]:
 
 def _check_model(model: Mapping[str, Any]) -> None:
     keys = read_config(model)
-    if keys.family not in FAMILIES or IndexerConfig.from_model(model).compress_ratio != 1:
+    if keys.family not in FAMILIES or (config := IndexerConfig.from_model(model)).compress_ratio != 1:
         raise unsupported(f"a model of type {keys.get('model_type')!r}", "it serves DeepSeek V3.2 and GLM-5")
+    if blocks := config.candidate_topk_blocks:
+        raise unsupported(f"candidate_topk_blocks={blocks}", "its layers pass no candidate blocks to each other")
 
 
 def _check_drafter(launch: Launch, method: str) -> None:

@@ -157,7 +157,7 @@ def test_our_back_end_attends_to_the_selection_with_kernels_that_the_profile_run
 
 @pytest.mark.parametrize("layers_that_share", [1, 2])
 @torch.inference_mode()
-def test_a_back_end_of_vllms_gives_us_its_decodes_and_keeps_its_prefills(real, layers_that_share):
+def test_a_back_end_of_vllms_gives_us_its_small_and_large_steps(real, layers_that_share, monkeypatch):
     from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLACommonImpl
 
     from dsa_indexer.integrations.vllm.cuda import attention
@@ -171,8 +171,11 @@ def test_a_back_end_of_vllms_gives_us_its_decodes_and_keeps_its_prefills(real, l
     class Stock(attention.SparseBackend):
         get_impl_cls = staticmethod(lambda: StockImpl)
 
-    attention.take_over_decodes(Stock)
+    monkeypatch.setattr(attention, "FEW_TOKENS", 2)
+    monkeypatch.setattr(attention, "MANY_TOKENS", 5)
+    attention.take_over_faster_steps(Stock)
     model = Layer(real, Stock, "auto")
     model.layer.impl.index_group.num_layers = layers_that_share
     model.check(*model.run([1, 1], [200, 66]))
     assert not model.run([1, 3], [201, 69])[1].any()
+    model.check(*model.run([1, 4], [202, 73]))

@@ -42,3 +42,9 @@ def test_every_stage_of_a_cut_starts_by_selecting(rest, stages):
 def test_refusals(environ, more, message):
     with pytest.raises(ValueError, match=message):
         check(Launch(model("FSFSSF"), environ, **{"pipeline_parallel": 2} | more))
+
+
+def test_candidate_blocks_are_refused_by_name():
+    blocks = {"candidate_source_layer_id": 0, "candidate_block_size": 8, "candidate_topk_blocks": 2048}
+    with pytest.raises(ValueError, match="does not support candidate_topk_blocks=2048"):
+        check(Launch(model("FF") | blocks, {}))
