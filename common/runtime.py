@@ -57,10 +57,6 @@ def assemble(
         return dispatch.create_attention(choice, config, shape, platform, budget)
 
     options.check(config, ranks is not None)
-    if choice.name == "cuda":
-        for name in ("first_keys", "recent_keys", "candidate_topk_blocks"):
-            if value := getattr(config, name):
-                raise NotImplementedError(f"{name}={value} needs the hpu or reference back end, got the cuda back end")
     groups = config.head_groups
     one_group = config if groups is None else derived(config, num_heads=config.num_heads // groups, head_groups=None)
     sharded = None if ranks is None else options.create(one_group, budget, Context(ranks, make_backend))

@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 
-from dsa_indexer.backend import Backend, Traits, Warmup, WarmupStep, with_schedule
+from dsa_indexer.backend import Backend, Call, Traits, Warmup, WarmupStep, with_schedule
 from dsa_indexer.budget import Budget
 from dsa_indexer.cache import Cache
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.cuda import ops, target
 from dsa_indexer.cuda.choice import create_pipeline
+from dsa_indexer.cuda.families.forced_keys import ForcedKeys
+from dsa_indexer.cuda.families.later_layers import LaterLayers
+from dsa_indexer.cuda.families.source_layer import SourceLayer
 from dsa_indexer.cuda.hopper.pipeline import HopperPipeline
 from dsa_indexer.cuda.pipeline import Operands
 from dsa_indexer.cuda.scheduling import Launch
@@ -25,6 +28,14 @@ class CudaBackend(Backend):
         gpu = target.describe(self.device, emulate_fp8)
         self._pipeline = create_pipeline(config, self.device, gpu, budget)
         self._operator_name = ops.register(self._pipeline)
+        forces_keys = bool(config.first_keys or config.recent_keys)
+        self._selection = ForcedKeys(self._pipeline) if forces_keys else self._pipeline
+        self._selection_name = ops.register(self._selection)
+        self._family_kernels = ForcedKeys.KERNELS if forces_keys else 0
+        if config.candidate_topk_blocks is not None:
+            self._source, self._later = SourceLayer(self._pipeline), LaterLayers(self._pipeline, gpu)
+            self._source_name, self._later_name = ops.register(self._source), ops.register(self._later)
+            self._family_kernels = SourceLayer.KERNELS + LaterLayers.KERNELS
         self.traits = Traits(
             "cuda",
             self._pipeline.detail,
@@ -56,7 +67,7 @@ class CudaBackend(Backend):
     def warmup(self, token_totals: list[int]) -> Warmup:
         launches = self._pipeline.warmup_launches()
         steps = [WarmupStep(1, with_schedule(Schedule((launch,))), True, strided=True) for launch in launches]
-        return Warmup(steps, self._pipeline.warmup_kernels() if self.traits.compiles else 0)
+        return Warmup(steps, self._pipeline.warmup_kernels() + self._family_kernels if self.traits.compiles else 0)
 
     def store(self, plan: Plan, k: torch.Tensor, cache: Cache) -> None:
         if torch.compiler.is_compiling():
@@ -74,15 +85,39 @@ class CudaBackend(Backend):
         scores_out: torch.Tensor | None,
     ) -> None:
         if torch.compiler.is_compiling():
-            ops.select(self._operator_name, *_flattened(plan, q, weights, cache), out, scores_out)
+            ops.select(self._selection_name, *_flattened(plan, q, weights, cache), out, scores_out)
         else:
-            self._pipeline.select(plan.schedule.launches, _operands(plan, q, weights, cache), out, scores_out)
+            self._selection.select(plan.schedule.launches, _operands(plan, q, weights, cache), out, scores_out)
 
     def scores(self, plan: Plan, q: torch.Tensor, weights: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
         if torch.compiler.is_compiling():
             ops.scores(self._operator_name, *_flattened(plan, q, weights, cache), out)
         else:
             self._pipeline.scores(plan.schedule.launches, _operands(plan, q, weights, cache), out)
+
+    def select_as_source(self, plan: Plan, call: Call, cache: Cache) -> None:
+        assert call.candidates_out is not None
+        inputs, results = (plan, call.q, call.weights, cache), (call.out, call.scores_out, call.candidates_out)
+        if torch.compiler.is_compiling():
+            ops.select_as_source(self._source_name, *_flattened(*inputs), *results)
+        else:
+            self._source.select(plan.schedule.launches, _operands(*inputs), *results)
+
+    def select_among(self, plan: Plan, call: Call, cache: Cache) -> None:
+        assert call.candidates is not None
+        inputs = plan, call.q, call.weights, cache
+        if torch.compiler.is_compiling():
+            ops.select_among(self._later_name, *_flattened(*inputs), call.out, call.scores_out, call.candidates)
+        else:
+            self._later.select(plan.schedule.launches, _operands(*inputs), call.out, call.scores_out, call.candidates)
+
+    def scores_among(self, plan: Plan, call: Call, cache: Cache) -> None:
+        assert call.candidates is not None
+        inputs = plan, call.q, call.weights, cache
+        if torch.compiler.is_compiling():
+            ops.scores_among(self._later_name, *_flattened(*inputs), call.out, call.candidates)
+        else:
+            self._later.scores(plan.schedule.launches, _operands(*inputs), call.out, call.candidates)
 
     def to_slots(self, plan: Plan, indices: torch.Tensor, block_stride: int, out: torch.Tensor) -> None:
         inputs = indices, plan.request_ids, plan.block_table, plan.table_blocks, block_stride

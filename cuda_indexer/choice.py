@@ -1,6 +1,7 @@
 """Chooses between the Hopper kernels and Triton's, and says why."""
 
 import os
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ VARIABLE = "DSA_INDEXER_CUDA_KERNELS"
 HOPPER = "sm_90"
 
 
-def create_pipeline(config: IndexerConfig, device: torch.device, target: Target, budget: Budget) -> Pipeline:
+def create_pipeline(config: IndexerConfig, device: torch.device, target: Target, budget: Budget) -> Pipeline[Any]:
     wanted = os.environ.get(VARIABLE) or "auto"
     checks.choice(VARIABLE, wanted, ("auto", "hopper", "triton"))
     obstacle = f"{VARIABLE} asks for Triton's" if wanted == "triton" else _obstacle_to_hopper(config, target)

@@ -6,17 +6,16 @@ from typing import Any
 
 import torch
 
-from dsa_indexer.backend import AttentionBackend
 from dsa_indexer.cache import split_views
-from dsa_indexer.cuda.pipeline import Operands, Pipeline
+from dsa_indexer.cuda.pipeline import Operands
 from dsa_indexer.cuda.scheduling import Launch
 
 _pipelines: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def register(pipeline: Pipeline | AttentionBackend) -> str:
-    """A name by which the operators find `pipeline`, since they cannot take objects."""
+def register(pipeline: object) -> str:
+    """A name by which the operators find a pipeline, a family or attention, since they cannot take objects."""
     name = f"indexer{next(_numbers)}"
     _pipelines[name] = pipeline
     return name
@@ -50,8 +49,49 @@ def scores(
     pipeline.scores(*_unflattened(pipeline, launches, inputs, cache), out)
 
 
+@torch.library.custom_op("dsa_indexer::select_as_source", mutates_args=("out", "scores_out", "candidates_out"))
+def select_as_source(
+    name: str,
+    launches: list[int],
+    inputs: list[torch.Tensor],
+    cache: list[torch.Tensor],
+    out: torch.Tensor,
+    scores_out: torch.Tensor | None,
+    candidates_out: torch.Tensor,
+) -> None:
+    source = _pipelines[name]
+    source.select(*_unflattened(source, launches, inputs, cache), out, scores_out, candidates_out)
+
+
+@torch.library.custom_op("dsa_indexer::select_among", mutates_args=("out", "scores_out"))
+def select_among(
+    name: str,
+    launches: list[int],
+    inputs: list[torch.Tensor],
+    cache: list[torch.Tensor],
+    out: torch.Tensor,
+    scores_out: torch.Tensor | None,
+    candidates: torch.Tensor,
+) -> None:
+    layers = _pipelines[name]
+    layers.select(*_unflattened(layers, launches, inputs, cache), out, scores_out, candidates)
+
+
+@torch.library.custom_op("dsa_indexer::scores_among", mutates_args=("out",))
+def scores_among(
+    name: str,
+    launches: list[int],
+    inputs: list[torch.Tensor],
+    cache: list[torch.Tensor],
+    out: torch.Tensor,
+    candidates: torch.Tensor,
+) -> None:
+    layers = _pipelines[name]
+    layers.scores(*_unflattened(layers, launches, inputs, cache), out, candidates)
+
+
 def _unflattened(
-    pipeline: Pipeline, launches: list[int], inputs: list[torch.Tensor], cache: list[torch.Tensor]
+    pipeline: Any, launches: list[int], inputs: list[torch.Tensor], cache: list[torch.Tensor]
 ) -> tuple[list[Launch], Operands]:
     """`inputs` are the `Operands` but for the cache's."""
     before = Operands._fields.index("keys")

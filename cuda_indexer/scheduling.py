@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import sys
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -33,6 +34,10 @@ class Launch(NamedTuple):
     def only_decodes(self) -> bool:
         return self.first_prefill == self.stop_prefill
 
+    def windows(self) -> list[range]:
+        """Of a chunk that has keys."""
+        return [range(first, min(first + self.window, self.keys)) for first in range(0, self.keys, self.window)]
+
 
 class RowBytes(NamedTuple):
     """Scratch that one row takes. Each part is a multiple of 16 bytes."""
@@ -42,6 +47,9 @@ class RowBytes(NamedTuple):
     lists: int
     q: int
     weights: int
+    counts: int  # this and the next two are for the families: see `Space`
+    aside: int
+    blocks: int
 
 
 class SelectionNeeds(Protocol):
@@ -52,10 +60,25 @@ class SelectionNeeds(Protocol):
     def list_words(self, keys: int, window: int) -> int: ...
 
 
+def ranking_bytes(selector: SelectionNeeds, keys: int, window: int) -> tuple[int, int, int]:
+    """A row's scores, segments and lists."""
+    return 4 * round_up(max(window, 1), 64), 4 * selector.segment_words(window), 4 * selector.list_words(keys, window)
+
+
 class Scheduler:
-    def __init__(self, config: IndexerConfig, selector: SelectionNeeds, budget: Budget) -> None:
+    def __init__(
+        self,
+        config: IndexerConfig,
+        selector: SelectionNeeds,
+        budget: Budget,
+        block_selector: SelectionNeeds | None = None,
+    ) -> None:
+        """`block_selector` ranks a source layer's candidate blocks."""
         self._config = config
-        self._selector = selector
+        self._selector, self._block_selector = selector, block_selector
+        self._block_size = config.candidate_block_size or 1
+        self._aside_bytes = round_up(4 * config.topk, 16) if config.first_keys or config.recent_keys else 0
+        self._count_bytes = 16 if self._aside_bytes or block_selector is not None else 0
         self._q_bytes = round_up(config.num_heads * config.head_dim * config.key_format.dtype.itemsize, 16)
         self._weight_bytes = round_up(4 * config.num_heads, 16)
         longest = max(max_keys(config), 1)
@@ -64,17 +87,17 @@ class Scheduler:
             raise budget.too_small("this geometry on the cuda back end", least)
         # The allocator rounds large blocks up, and that counts too.
         room = budget.bytes - budget.bytes % (ALLOCATOR_BLOCK if budget.bytes >= 5 * ALLOCATOR_BLOCK else 512)
-        needed = config.max_num_batched_tokens * sum(self.row_bytes(longest, selector.widest_window(longest)))
+        needed = config.max_num_batched_tokens * sum(self.row_bytes(longest, self._widest_ranked(longest)))
         self.capacity = max(min(room, needed), least)
         self._room = functools.lru_cache(maxsize=1024)(self._rows_that_fit)
 
     def row_bytes(self, keys: int, window: int) -> RowBytes:
+        blocks, size = 0, self._block_size
+        if self._block_selector is not None:
+            blocks = sum(ranking_bytes(self._block_selector, ceil_div(keys, size), ceil_div(window, size)))
+        scores, segments, lists = ranking_bytes(self._selector, keys, window)
         return RowBytes(
-            scores=4 * round_up(max(window, 1), 64),
-            segments=4 * self._selector.segment_words(window),
-            lists=4 * self._selector.list_words(keys, window),
-            q=self._q_bytes,
-            weights=self._weight_bytes,
+            scores, segments, lists, self._q_bytes, self._weight_bytes, self._count_bytes, self._aside_bytes, blocks
         )
 
     def for_lengths(self, step: HostStep) -> tuple[Launch, ...]:
@@ -103,8 +126,18 @@ class Scheduler:
 
     def widest_window(self, longest: int) -> int:
         """The most keys, up to `longest`, that a single row can take at once."""
-        widths = range(1, self._selector.widest_window(longest) + 1)
+        widths = range(1, self._widest_ranked(longest) + 1)
         return bisect.bisect_right(widths, self.capacity, key=lambda keys: sum(self.row_bytes(keys, keys)))
+
+    def _widest_ranked(self, keys: int) -> int:
+        """A source layer ranks keys and blocks in the same windows."""
+        window, size = self._selector.widest_window(keys), self._block_size
+        if self._block_selector is None:
+            return window
+        block_window = size * self._block_selector.widest_window(ceil_div(keys, size))
+        if min(window, block_window) == keys:
+            return keys
+        return min(self._selector.widest_window(sys.maxsize), size * self._block_selector.widest_window(sys.maxsize))
 
     def _rows_that_fit(self, keys: int, window: int) -> int:
         return self.capacity // sum(self.row_bytes(keys, window))
@@ -112,11 +145,11 @@ class Scheduler:
     def _window(self, keys: int, rows: int) -> tuple[int, int]:
         """With the rows that then fit. It halves until enough do, but not past where the scores stop being most of a
         row's bytes."""
-        window = self._selector.widest_window(keys)
+        window = self._widest_ranked(keys)
         while True:
             sizes = self.row_bytes(keys, window)
             room = self.capacity // sum(sizes)
-            gains_little = room > 0 and 4 * sizes.scores < 3 * sum(sizes)
+            gains_little = room > 0 and 4 * sizes.scores < 3 * (sum(sizes) - sizes.blocks)
             if window <= WINDOW_ALIGNMENT or room >= min(rows, WANTED_ROWS) or gains_little:
                 return window, room
             window = round_up(ceil_div(window, 2), WINDOW_ALIGNMENT)

@@ -1,7 +1,7 @@
 """Launches a layer's kernels. It passes bare addresses, since making a view costs as much as a launch."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,28 +14,29 @@ from dsa_indexer.cuda.hopper.scoring.launch import Scorer, Window
 from dsa_indexer.cuda.hopper.selection import grids
 from dsa_indexer.cuda.hopper.selection import launch as selection
 from dsa_indexer.cuda.hopper.selection.grids import HopperSelector
-from dsa_indexer.cuda.pipeline import Operands, Pipeline, RowTensors, pad_results
-from dsa_indexer.cuda.scheduling import Launch, Scheduler
+from dsa_indexer.cuda.hopper.selection.ranking import HopperRanking
+from dsa_indexer.cuda.pipeline import Operands, Pipeline, Ranking, RowTensors, Space, from_row, pad_results
+from dsa_indexer.cuda.scheduling import Launch
 from dsa_indexer.cuda.target import Target
 from dsa_indexer.cuda.triton.jit import note_compiled
+from dsa_indexer.cuda.triton.quantize import as_bytes
 
 if TYPE_CHECKING:
     from dsa_indexer.cuda.hopper.runtime.driver import Launcher
 
 
-class HopperPipeline(Pipeline):
+class HopperPipeline(Pipeline[HopperSelector]):
     def __init__(self, config: IndexerConfig, device: torch.device, target: Target, budget: Budget) -> None:
-        self._selector = HopperSelector(config.topk)
-        super().__init__(config, device, Scheduler(config, self._selector, budget), budget)
+        super().__init__(config, device, HopperSelector, budget)
         self.detail = f"Hopper kernels on {target.name}, FP8 tensor cores"
         self._multiprocessors = target.multiprocessors
         self._quantizer, self.scorer = Quantizer(config), Scorer(config, device, target.multiprocessors)
         self.builds = self._quantizer.build, self.scorer.build, selection.BUILD
-        self._layout = functools.lru_cache(maxsize=1024)(self._row_layout)
+        self._layout = functools.lru_cache(maxsize=1024)(self._selector.row_layout)
         self._selection_grid = functools.lru_cache(maxsize=1024)(self._choose_selection_grid)
 
     def warmup_launches(self) -> list[Launch]:
-        return [Launch(0, 1, 0, 0, 0, 0, 0, 0)]  # any launch loads them all
+        return [Launch(0, 1, 1, 1, 0, 0, 0, 0)]  # any launch loads them all, but the families score only if it has keys
 
     def warmup_kernels(self) -> int:
         return sum(len(build.kernels) for build in self.builds) + 1  # and Triton's, for slots
@@ -57,7 +58,7 @@ class HopperPipeline(Pipeline):
                 self._quantizer.store(launcher, k, key_slots, keys, scales)
 
     def select(
-        self, launches: Iterable[Launch], step: Operands, out: torch.Tensor, scores_out: torch.Tensor | None
+        self, launches: Sequence[Launch], step: Operands, out: torch.Tensor, scores_out: torch.Tensor | None
     ) -> None:
         launcher, scratch, topk = self._launcher, self._scratch.take().data_ptr(), self.config.topk
         out_strides, stop_row = out.stride(), 0
@@ -66,10 +67,7 @@ class HopperPipeline(Pipeline):
         else:
             kernel, unscored = selection.SELECT_WITH_SCORES, 0
             scores_address, scores_strides = scores_out.data_ptr(), (scores_out.stride(0), scores_out.stride(1))
-        listed = {}
-        if step.jobs and scores_out is None:  # they pass over the rows within top-k
-            starts = (launch.first_row + piece.first for launch, piece, _ in self.scorer.job_lists(launches))
-            listed = dict(zip(starts, step.jobs, strict=True))
+        listed = self._listed_jobs(launches, step) if step.jobs and unscored else {}
         with launcher:
             for launch in launches:
                 first_row, stop_row, keys, window = launch[:4]
@@ -99,14 +97,14 @@ class HopperPipeline(Pipeline):
                         bitmap_words,
                         sample_start,
                         keys,
+                        False,  # visible_is_new
                         scores_address + 4 * first_row * scores_strides[0],  # scores_out
                         scores_strides[0],  # scores_out_row_stride
                         scores_strides[1],  # scores_out_column_stride
                     )
                     launcher.launch(kernel, grid, arguments)
         if stop_row < out.shape[0]:
-            with torch.inference_mode():  # the outputs may have been made there
-                pad_results(stop_row, out, scores_out)
+            pad_results(launches, out, scores_out)
 
     def scores(self, launches: Iterable[Launch], step: Operands, out: torch.Tensor) -> None:
         launcher, scratch = self._launcher, self._scratch.take().data_ptr()
@@ -120,21 +118,46 @@ class HopperPipeline(Pipeline):
                         launcher, step, launch, queries, Window(0, keys, 0, own_out, out.stride(0), 0), {}
                     )
 
+    def queries(self, launch: Launch, step: Operands, space: Space) -> tuple[torch.Tensor, torch.Tensor]:
+        launcher, first_row, address = self._launcher, launch.first_row, space.q.data_ptr()
+        with launcher:
+            if self._quantizer.queries(launcher, step.q, step.weights, first_row, space.rows, address)[0] == address:
+                return space.q, space.weights
+        return as_bytes(from_row(first_row, step.q)), from_row(first_row, step.weights)
+
+    def score_windows(
+        self, launches: Sequence[Launch], step: Operands, unscored: int
+    ) -> Iterator[tuple[Launch, Space, range]]:
+        launcher, listed = self._launcher, self._listed_jobs(launches, step) if step.jobs and unscored else {}
+        for launch in launches:
+            space = self.space(launch)
+            if launch.keys <= unscored:
+                yield launch, space, range(launch.keys)
+                continue
+            q, weights = self.queries(launch, step, space)
+            target = space.keys.scores.data_ptr(), space.keys.scores.stride(0), space.keys.sample_start
+            for keys in launch.windows():
+                window = Window(keys.start, keys.stop, unscored, *target)
+                with launcher:
+                    self.scorer.score(launcher, step, launch, (q.data_ptr(), weights.data_ptr()), window, listed)
+                yield launch, space, keys
+
     @functools.cached_property
     def _launcher(self) -> "Launcher":
         from dsa_indexer.cuda.hopper.runtime.driver import Launcher
 
-        launcher = Launcher(self.builds, self._device)
-        note_compiled((build, kernel, self._device) for build in self.builds for kernel in build.kernels)
+        launcher = Launcher(self.builds, self.device)
+        note_compiled((build, kernel, self.device) for build in self.builds for kernel in build.kernels)
         return launcher
 
     def _choose_selection_grid(self, rows: int, keys: int, only_decodes: bool) -> tuple[Grid, int]:
         clusters_at_once = functools.partial(self._launcher.clusters_at_once, selection.SELECT_BEST)
         return grids.choose_grid(rows, keys, only_decodes, self._multiprocessors, clusters_at_once)
 
-    def _row_layout(self, keys: int, window: int) -> tuple[int, int, int]:
-        """The words before a row's scores, from them to their sample if it has one, and in the whole row."""
-        sizes = self.scheduler.row_bytes(keys, window)
-        sampled = window + sizes.lists // 8 > grids.ALWAYS_HELD
-        sample_start = sizes.scores // 4 + self._selector.depth // selection.SAMPLE_STRIDE if sampled else 0
-        return sizes.lists // 4, sample_start, (sizes.lists + sizes.scores + sizes.segments) // 4
+    def _listed_jobs(self, launches: Iterable[Launch], step: Operands) -> dict[int, torch.Tensor]:
+        """By their first row. They pass over the rows within top-k."""
+        starts = (launch.first_row + piece.first for launch, piece, _ in self.scorer.job_lists(launches))
+        return dict(zip(starts, step.jobs, strict=True))
+
+    def _ranking(self, selector: HopperSelector, memory: torch.Tensor, launch: Launch) -> Ranking:
+        return HopperRanking(self._launcher, self._selection_grid, selector, memory, launch)

@@ -35,22 +35,21 @@ class Kernel:
         return self.jit[grid] if INTERPRETED else functools.partial(self._launch, (*grid, 1, 1)[:3])
 
     def _launch(self, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        values, dtypes, device = list(arguments), [], torch.cuda.current_device()
+        values, device = list(arguments), torch.cuda.current_device()
+        traits = [device, *constants.values()]
         for place in self._pointers:
             if (tensor := values[place]) is not None:
                 values[place], tensor = tensor.data_ptr(), tensor.dtype
-            dtypes.append(tensor)
-        alignments = [_alignment(values[place] or 0) for place in self._aligned]
-        key = (device, *dtypes, *alignments, *constants.values())
-        if (variant := self._variants.get(key)) is None:
-            self._variants[key] = self.jit[grid](*arguments, **constants)
+            traits.append(tensor)
+        for place in self._aligned:
+            value = values[place] or 0
+            traits.append(1 if value == 1 else 0 if value % 16 else 16)
+        if (known := self._variants.get(key := tuple(traits))) is None:
+            variant = self.jit[grid](*arguments, **constants)
+            self._variants[key] = variant, [constants[name] for name in self._constants]
         else:
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            variant[grid](*values, *[constants[name] for name in self._constants], stream=stream)
-
-
-def _alignment(value: int) -> int:
-    return 1 if value == 1 else 0 if value % 16 else 16
+            variant, ordered_constants = known
+            variant[grid](*values, *ordered_constants, stream=torch._C._cuda_getCurrentRawStream(device))
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:

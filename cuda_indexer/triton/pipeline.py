@@ -1,37 +1,26 @@
 """Launches a layer's Triton kernels, chunk by chunk, in one block of scratch."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from dsa_indexer.budget import Budget
 from dsa_indexer.checks import FLOATS
 from dsa_indexer.config import IndexerConfig, max_keys
-from dsa_indexer.cuda.pipeline import Operands, Pipeline, pad_results
-from dsa_indexer.cuda.scheduling import WINDOW_ALIGNMENT, Launch, Scheduler
+from dsa_indexer.cuda.pipeline import Operands, Pipeline, Ranking, Space, from_row, pad_results, results_from_row
+from dsa_indexer.cuda.scheduling import WINDOW_ALIGNMENT, Launch
 from dsa_indexer.cuda.target import Target
-from dsa_indexer.cuda.triton import quantize
 from dsa_indexer.cuda.triton.jit import launching
+from dsa_indexer.cuda.triton.quantize import TritonQuantizer, as_bytes
 from dsa_indexer.cuda.triton.scoring import TritonScorer
-from dsa_indexer.cuda.triton.selection import Selector, Workspace
+from dsa_indexer.cuda.triton.selection import Selector, TritonRanking
+from dsa_indexer.intmath import ceil_div
 
 
-class _Space(NamedTuple):
-    """A chunk's share of scratch, part for part as `RowBytes` counts it."""
-
-    scores: torch.Tensor
-    segments: torch.Tensor
-    lists: torch.Tensor
-    q: torch.Tensor
-    weights: torch.Tensor
-
-
-class TritonPipeline(Pipeline):
+class TritonPipeline(Pipeline[Selector]):
     def __init__(self, config: IndexerConfig, device: torch.device, target: Target, budget: Budget) -> None:
-        self.selector = Selector(config.topk)
-        super().__init__(config, device, Scheduler(config, self.selector, budget), budget)
-        self._native_fp8 = target.has_fp8
+        super().__init__(config, device, Selector, budget)
+        self._quantizer, self._q_dtype = TritonQuantizer(config, target.has_fp8), config.key_format.dtype
         self.decode_scorer = TritonScorer(config, target, decoding=True)
         self.prefill_scorer = TritonScorer(config, target, decoding=False)
         fp8 = "FP8 tensor cores" if target.has_fp8 else "FP8 decoded in the kernel"
@@ -41,82 +30,89 @@ class TritonPipeline(Pipeline):
         """No kernel depends on a step's sizes, so one row warms each: every tile of selection, and the merge."""
         longest = max_keys(self.config)
         widest = self.scheduler.widest_window(max(longest, 1))
-        shapes = [(window, window) for window in sorted(self.selector.distinct_windows(widest))]
-        if longest > self.config.topk:
+        windows = {widest} if not self.ranked_keys else set()
+        for selector, size in self._selectors():
+            windows |= {min(size * each, widest) for each in selector.distinct_windows(ceil_div(widest, size))}
+        shapes = [(window, window) for window in sorted(windows)]
+        if longest > min(self.config.topk, WINDOW_ALIGNMENT):
             shapes.append((max(self.config.topk, WINDOW_ALIGNMENT) + 1, WINDOW_ALIGNMENT))
         return [Launch(0, 1, *shape, 0, 1, 0, 1) for shape in shapes]
 
     def warmup_kernels(self) -> int:
-        kernels = {name for each in self.warmup_launches() for name in self.selector.kernels(each.keys, each.window)}
+        kernels = {
+            (selector.depth, variant)
+            for selector, size in self._selectors()
+            for each in self.warmup_launches()
+            for variant in selector.kernels(ceil_div(each.keys, size), ceil_div(each.window, size))
+        }
         scorers = {self.decode_scorer.tokens, self.prefill_scorer.tokens}
         queries = (len(FLOATS) + 1) * len(FLOATS)  # each dtype of q with each of the weights
         return len(FLOATS) + queries + len(scorers) + len(kernels) + 1  # storing comes first, and slots last
 
     def store(self, k: torch.Tensor, key_slots: torch.Tensor, keys: torch.Tensor, scales: torch.Tensor | None) -> None:
-        with launching(self._device):
-            quantize.store_keys(self.config, self._native_fp8, k, key_slots, keys, scales)
+        with launching(self.device):
+            self._quantizer.store(k, key_slots, keys, scales)
 
     def select(
-        self, launches: Iterable[Launch], step: Operands, out: torch.Tensor, scores_out: torch.Tensor | None
+        self, launches: Sequence[Launch], step: Operands, out: torch.Tensor, scores_out: torch.Tensor | None
     ) -> None:
-        stop_row, unscored = 0, self.config.topk if scores_out is None else 0
-        with launching(self._device):
-            for launch in launches:
-                stop_row = launch.stop_row
-                space = self._carve(launch)
-                rows = slice(launch.first_row, stop_row)
-                scored = launch.keys > unscored
-                operands = self._chunk_operands(step, rows, space) if scored else None
-                visible, outputs = step.visible[rows], (out[rows], None if scores_out is None else scores_out[rows])
-                workspace = Workspace(space.segments, space.lists)
-                for first_key in range(0, launch.keys, launch.window) if scored else (0,):
-                    if operands is not None:
-                        keys = range(first_key, min(first_key + launch.window, launch.keys))
-                        self._score(launch, operands, keys, unscored, space.scores)
-                    self.selector.select(
-                        space.scores, visible, launch.keys, first_key, launch.window, workspace, *outputs
-                    )
-            if stop_row < out.shape[0]:
-                pad_results(stop_row, out, scores_out)
+        unscored = self.config.topk if scores_out is None else 0
+        with launching(self.device):
+            for launch, space, keys in self.score_windows(launches, step, unscored):
+                first = launch.first_row
+                space.keys.select(from_row(first, step.visible), keys.start, *results_from_row(first, out, scores_out))
+        pad_results(launches, out, scores_out)
 
     def scores(self, launches: Iterable[Launch], step: Operands, out: torch.Tensor) -> None:
-        with launching(self._device):
+        with launching(self.device):
             for launch in launches:
                 if launch.keys:
-                    rows = slice(launch.first_row, launch.stop_row)
-                    operands = self._chunk_operands(step, rows, self._carve(launch))
-                    self._score(launch, operands, range(launch.keys), 0, out[rows])
+                    queries = self.queries(launch, step, self.space(launch))
+                    self._score(launch, step, queries, range(launch.keys), 0, from_row(launch.first_row, out))
 
-    def _score(self, launch: Launch, operands: Operands, keys: range, unscored: int, out: torch.Tensor) -> None:
+    def queries(self, launch: Launch, step: Operands, space: Space) -> tuple[torch.Tensor, torch.Tensor]:
+        q, weights = from_row(launch.first_row, step.q), from_row(launch.first_row, step.weights)
+        ready = q.dtype == self._q_dtype and weights.dtype == torch.float32
+        if ready and q.is_contiguous() and weights.is_contiguous() and q.data_ptr() % 16 == 0:
+            return as_bytes(q), weights
+        self._quantizer.queries(q, weights, space.rows, space.q, space.weights)
+        return space.q, space.weights
+
+    def score_windows(
+        self, launches: Sequence[Launch], step: Operands, unscored: int
+    ) -> Iterator[tuple[Launch, Space, range]]:
+        for launch in launches:
+            space = self.space(launch)
+            if launch.keys <= unscored:
+                yield launch, space, range(launch.keys)
+                continue
+            queries = self.queries(launch, step, space)
+            for keys in launch.windows():
+                self._score(launch, step, queries, keys, unscored, space.keys.scores)
+                yield launch, space, keys
+
+    def _score(
+        self,
+        launch: Launch,
+        step: Operands,
+        queries: tuple[torch.Tensor, torch.Tensor],
+        keys: range,
+        unscored: int,
+        out: torch.Tensor,
+    ) -> None:
         for scorer, rows in (
             (self.decode_scorer, range(launch.first_decode, launch.stop_decode)),
             (self.prefill_scorer, range(launch.first_prefill, launch.stop_prefill)),
         ):
             if rows:
-                scorer.score(operands, rows, keys, unscored, out)
+                scorer.score(step, launch.first_row, queries, rows, keys, unscored, out)
 
-    def _chunk_operands(self, step: Operands, rows: slice, space: _Space) -> Operands:
-        q, weights = step.q[rows], step.weights[rows]
-        ready = q.dtype == self.config.key_format.dtype and weights.dtype == torch.float32
-        if not (ready and q.is_contiguous() and weights.is_contiguous() and q.data_ptr() % 16 == 0):
-            quantize.quantize_queries(self.config, self._native_fp8, q, weights, space.q, space.weights)
-            q, weights = space.q, space.weights
-        return step._replace(
-            q=quantize.as_bytes(q),
-            weights=weights,
-            request_ids=step.request_ids[rows],
-            visible=step.visible[rows],
-            decoding=step.decoding[rows],
-        )
+    def _ranking(self, selector: Selector, memory: torch.Tensor, launch: Launch) -> Ranking:
+        return TritonRanking(selector, memory, launch.stop_row - launch.first_row, launch.keys, launch.window)
 
-    def _carve(self, launch: Launch) -> _Space:
-        rows = launch.stop_row - launch.first_row
-        sizes = [rows * size for size in self.scheduler.row_bytes(launch.keys, launch.window)]
-        scores, segments, lists, q, weights = self._scratch.take()[: sum(sizes)].split(sizes)
-        return _Space(
-            scores.view(torch.float32).view(rows, sizes[0] // (4 * rows)),
-            segments.view(torch.int32),
-            lists.view(torch.int32),
-            q if self.config.key_format.is_fp8 else q.view(torch.bfloat16),
-            weights.view(torch.float32),
-        )
+    def _selectors(self) -> list[tuple[Selector, int]]:
+        """Those that run, each with the keys that one of its scores stands for."""
+        selectors = [(self._selector, 1)] if self.ranked_keys else []
+        if self._block_selector is not None and self.ranked_blocks:
+            selectors.append((self._block_selector, self.config.candidate_block_size or 1))
+        return selectors

@@ -21,61 +21,50 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
 
 
-def store_keys(
-    config: IndexerConfig,
-    native_fp8: bool,
-    k: torch.Tensor,
-    slots: torch.Tensor,
-    keys: torch.Tensor,
-    scales: torch.Tensor | None,
-) -> None:
-    _store_kernel[(ceil_div(k.shape[0], VECTORS_PER_PROGRAM),)](
-        k,
-        *k.stride(),
-        k.shape[0],
-        slots,
-        keys.shape[0] * config.page_keys,
-        as_bytes(keys),
-        keys.stride(0),
-        scales,
-        0 if scales is None else scales.stride(0),
-        PAGE=config.page_keys,
-        EXPONENT_BYTES=config.key_format.exponent_bytes,
-        **_constants(config, native_fp8),
-    )
+class TritonQuantizer:
+    def __init__(self, config: IndexerConfig, native_fp8: bool) -> None:
+        self._heads, self._page_keys = config.num_heads, config.page_keys
+        self._constants = {
+            "DIM": config.head_dim,
+            "DIM_PADDED": pow2_ceil(config.head_dim),
+            "VECTORS": VECTORS_PER_PROGRAM,
+            "POWER_OF_TWO": config.key_format.power_of_two_scales,
+            "NATIVE": native_fp8,
+        }
+        page = {"PAGE": config.page_keys, "EXPONENT_BYTES": config.key_format.exponent_bytes}
+        self._store_constants = page | self._constants
 
+    def store(self, k: torch.Tensor, slots: torch.Tensor, keys: torch.Tensor, scales: torch.Tensor | None) -> None:
+        rows = k.shape[0]
+        _store_kernel[(ceil_div(rows, VECTORS_PER_PROGRAM),)](
+            k,
+            *k.stride(),
+            rows,
+            slots,
+            keys.shape[0] * self._page_keys,
+            as_bytes(keys),
+            keys.stride(0),
+            scales,
+            0 if scales is None else scales.stride(0),
+            **self._store_constants,
+        )
 
-def quantize_queries(
-    config: IndexerConfig,
-    native_fp8: bool,
-    q: torch.Tensor,
-    weights: torch.Tensor,
-    q_out: torch.Tensor,
-    weights_out: torch.Tensor,
-) -> None:
-    """Writes contiguous queries in the cache's format, and FP32 weights with the queries' scales folded in."""
-    vectors = q.shape[0] * config.num_heads
-    _query_kernel[(ceil_div(vectors, VECTORS_PER_PROGRAM),)](
-        as_bytes(q),
-        *q.stride(),
-        weights,
-        *weights.stride(),
-        vectors,
-        config.num_heads,
-        q_out,
-        weights_out,
-        **_constants(config, native_fp8),
-    )
-
-
-def _constants(config: IndexerConfig, native_fp8: bool) -> dict[str, int]:
-    return {
-        "DIM": config.head_dim,
-        "DIM_PADDED": pow2_ceil(config.head_dim),
-        "VECTORS": VECTORS_PER_PROGRAM,
-        "POWER_OF_TWO": config.key_format.power_of_two_scales,
-        "NATIVE": native_fp8,
-    }
+    def queries(
+        self, q: torch.Tensor, weights: torch.Tensor, rows: int, q_out: torch.Tensor, weights_out: torch.Tensor
+    ) -> None:
+        """Writes contiguous queries in the cache's format, and FP32 weights with the queries' scales folded in."""
+        vectors = rows * self._heads
+        _query_kernel[(ceil_div(vectors, VECTORS_PER_PROGRAM),)](
+            as_bytes(q),
+            *q.stride(),
+            weights,
+            *weights.stride(),
+            vectors,
+            self._heads,
+            q_out,
+            weights_out,
+            **self._constants,
+        )
 
 
 @triton.jit

@@ -4,12 +4,14 @@ A program holds a few tokens' heads as the columns of one matrix and streams key
 over heads stays within a thread or two. A score depends on its own query and key alone, never on their neighbours.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 from dsa_indexer.config import IndexerConfig, decode_tokens
-from dsa_indexer.cuda.pipeline import Operands
+from dsa_indexer.cuda.pipeline import Operands, from_row
 from dsa_indexer.cuda.target import Target
 from dsa_indexer.cuda.triton.formats import decode_fp8, unpack_scale
 from dsa_indexer.cuda.triton.jit import INTERPRETED, bound, kernel
@@ -20,57 +22,70 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 PROGRAMS_PER_MULTIPROCESSOR = 32  # enough that the last wave is a small share
 
 
+def scoring_constants(config: IndexerConfig, target: Target) -> dict[str, Any]:
+    """With as many tokens as a program can hold."""
+    heads, dim = max(pow2_ceil(config.num_heads), 16), max(pow2_ceil(config.head_dim), 32)
+    native = target.has_fp8 and config.key_format.is_fp8
+    # Wide operands must fit the 99 KiB of shared memory that the smaller GPUs have.
+    wide = dim * (1 if native else 2) > 256
+    return {
+        "HEADS": config.num_heads,
+        "HEADS_PADDED": heads,
+        "DIM": config.head_dim,
+        "DIM_PADDED": dim,
+        "PAGE": config.page_keys,
+        "TOKENS": max((64 if wide else 128) // heads, 1),
+        "BLOCK": 1024 if INTERPRETED else 32 if wide else 64,
+        "NATIVE": native,
+        "EXPONENT_BYTES": config.key_format.exponent_bytes,
+        "num_warps": 4,
+        "num_stages": 2 if wide else 3,
+        "maxnreg": 128 if native and not wide else None,  # four programs a multiprocessor, not three
+    }
+
+
+def cache_arguments(step: Operands) -> tuple[Any, ...]:
+    """A scoring kernel's, from `block_table` to `pages`."""
+    table, keys, scales = step.block_table, step.keys, step.scales
+    scale_stride = 0 if scales is None else scales.stride(0)
+    return table, table.shape[1], as_bytes(keys), keys.stride(0), scales, scale_stride, keys.shape[0]
+
+
 class TritonScorer:
     """Scores either the rows of decoding requests or the others, and passes over the rest."""
 
     def __init__(self, config: IndexerConfig, target: Target, decoding: bool) -> None:
-        heads, dim = max(pow2_ceil(config.num_heads), 16), max(pow2_ceil(config.head_dim), 32)
-        native = target.has_fp8 and config.key_format.is_fp8
-        # Wide operands must fit the 99 KiB of shared memory that the smaller GPUs have.
-        wide = dim * (1 if native else 2) > 256
-        self.tokens = max((64 if wide else 128) // heads, 1)
+        self._constants = scoring_constants(config, target)
         if decoding:
-            self.tokens = min(self.tokens, pow2_ceil(decode_tokens(config)))
-        block = 1024 if INTERPRETED else 32 if wide else 64
+            self._constants["TOKENS"] = min(self._constants["TOKENS"], pow2_ceil(decode_tokens(config)))
+        self.tokens: int = self._constants["TOKENS"]
         self._decoding = decoding
-        self._least_span = max(block, 256 if decoding else 512)
+        self._least_span = max(self._constants["BLOCK"], 256 if decoding else 512)
         self._programs = PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors
-        self._constants = {
-            "HEADS": config.num_heads,
-            "HEADS_PADDED": heads,
-            "DIM": config.head_dim,
-            "DIM_PADDED": dim,
-            "PAGE": config.page_keys,
-            "TOKENS": self.tokens,
-            "BLOCK": block,
-            "NATIVE": native,
-            "EXPONENT_BYTES": config.key_format.exponent_bytes,
-            "num_warps": 4,
-            "num_stages": 2 if wide else 3,
-            "maxnreg": 128 if native and not wide else None,  # four programs a multiprocessor, not three
-        }
 
-    def score(self, operands: Operands, rows: range, keys: range, unscored: int, out: torch.Tensor) -> None:
+    def score(
+        self,
+        step: Operands,
+        first_row: int,
+        queries: tuple[torch.Tensor, torch.Tensor],
+        rows: range,
+        keys: range,
+        unscored: int,
+        out: torch.Tensor,
+    ) -> None:
         """Writes `out[row, key - keys.start]` for each visible key, in rows that see more than `unscored` keys.
 
-        The queries and weights are contiguous.
+        `queries`, `rows` and `out` count from the step's `first_row`.
         """
         tiles = ceil_div(len(rows), self.tokens)
         splits = min(ceil_div(self._programs, tiles), ceil_div(len(keys), self._least_span))
         _score_kernel[(tiles, splits)](
-            operands.q,
-            operands.weights,
-            operands.request_ids,
-            operands.visible,
-            operands.decoding,
+            *queries,
+            from_row(first_row, step.request_ids),
+            from_row(first_row, step.visible),
+            from_row(first_row, step.decoding),
             int(self._decoding),
-            operands.block_table,
-            operands.block_table.shape[1],
-            as_bytes(operands.keys),
-            operands.keys.stride(0),
-            operands.scales,
-            0 if operands.scales is None else operands.scales.stride(0),
-            operands.keys.shape[0],
+            *cache_arguments(step),
             out,
             out.stride(0),
             rows.start,
@@ -84,7 +99,7 @@ class TritonScorer:
 
 
 @triton.jit
-def _load_operand(base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+def load_operand(base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     """Values in a dtype that this GPU's tensor cores take."""
     if NATIVE:
         base = base.to(tl.pointer_type(tl.float8e4nv))
@@ -94,6 +109,27 @@ def _load_operand(base: tl.tensor, offsets: tl.tensor, mask: tl.tensor, NATIVE: 
     if _INTERPRETED:
         values = values.to(tl.float32)  # NumPy has no BF16
     return values
+
+
+@triton.jit
+def sum_heads(
+    keys: tl.tensor,
+    places: tl.tensor,
+    queries: tl.tensor,
+    weight: tl.tensor,
+    real: tl.tensor,
+    HEADS: tl.constexpr,
+    HEADS_PADDED: tl.constexpr,
+    DIM: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> tl.tensor:
+    """[keys, tokens]: the scores of the keys that start at `places`, before their scales."""
+    dim = tl.arange(0, queries.shape[1])[None, :]
+    values = load_operand(keys, places[:, None] + dim, None if queries.shape[1] == DIM else dim < DIM, NATIVE)
+    terms = tl.maximum(tl.dot(values, queries.T), 0.0, propagate_nan=tl.PropagateNan.ALL) * weight[None, :]
+    if keys.dtype.element_ty == tl.bfloat16 and HEADS != HEADS_PADDED:
+        terms = tl.where(real[None, :], terms, 0.0)  # a BF16 key may be infinite, and 0 * inf is NaN
+    return tl.sum(tl.reshape(terms, (places.shape[0], queries.shape[0] // HEADS_PADDED, HEADS_PADDED)), 2)
 
 
 @triton.jit
@@ -153,7 +189,7 @@ def _score_kernel(
     vector = column_row.to(tl.int64) * HEADS + head
     real = (column_row < stop_row) & (head < HEADS)
     dim = tl.arange(0, DIM_PADDED)[None, :]
-    queries = _load_operand(q, vector[:, None] * DIM + dim, real[:, None] & (dim < DIM), NATIVE)
+    queries = load_operand(q, vector[:, None] * DIM + dim, real[:, None] & (dim < DIM), NATIVE)
     weight = tl.load(weights + vector, real, 0.0)
     out_rows = out + row.to(tl.int64) * out_stride - first_key
     lane = tl.arange(0, BLOCK)
@@ -175,14 +211,8 @@ def _score_kernel(
             page = tl.minimum(tl.maximum(page, 0), pages - 1).to(tl.int64)
             position = block + lane
             offset = block // BLOCK % (PAGE // BLOCK) * BLOCK + lane if PAGE % BLOCK == 0 else position % PAGE
-            key_offsets = (page * key_page_stride + offset * DIM)[:, None] + dim
-            products = tl.dot(
-                _load_operand(keys, key_offsets, None if DIM == DIM_PADDED else dim < DIM, NATIVE), queries.T
-            )
-            terms = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * weight[None, :]
-            if scales is None and HEADS != HEADS_PADDED:
-                terms = tl.where(real[None, :], terms, 0.0)  # a BF16 key may be infinite, and 0 * inf is NaN
-            score = tl.sum(tl.reshape(terms, (BLOCK, TOKENS, HEADS_PADDED)), 2)
+            place = page * key_page_stride + offset * DIM
+            score = sum_heads(keys, place, queries, weight, real, HEADS, HEADS_PADDED, DIM, NATIVE)
             if scales is not None:
                 score *= unpack_scale(tl.load(scales + page * scale_page_stride + offset), EXPONENT_BYTES)[:, None]
             tl.store(out_rows[None, :] + position[:, None], score, position[:, None] < own_ends[None, :])

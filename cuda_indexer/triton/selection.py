@@ -5,12 +5,12 @@ the best k keys lie in the k best groups, whose members fill one tile again. A r
 several windows, leaves each one's best as a list, and a second kernel ranks those lists together.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 
+from dsa_indexer.cuda.pipeline import Ranking
+from dsa_indexer.cuda.scheduling import ranking_bytes
 from dsa_indexer.cuda.triton.jit import bound, kernel
 from dsa_indexer.cuda.triton.ranking import keep_best, tile_columns
 from dsa_indexer.intmath import ceil_div, pow2_ceil
@@ -24,22 +24,15 @@ MOST_REGISTERS = 128
 SPREAD_SEGMENTS, SPREAD_KEYS, SPREAD_STEP = 128, 16384, 2048
 
 
-class Workspace(NamedTuple):
-    """Scratch for a chunk's rows. Each tensor is flat, and aligned to 16 bytes."""
-
-    segments: torch.Tensor  # int32, `Selector.segment_words` a row
-    lists: torch.Tensor  # int32, `Selector.list_words` a row
-
-
 class Selector:
     def __init__(self, topk: int) -> None:
-        self._topk = topk
-        self._depth = max(pow2_ceil(topk), LEAST_DEPTH)
-        self.tiles = [tile for tile in TILES if tile >= 2 * self._depth]
-        self._most_lists = TILES[-1] // self._depth
+        self.topk = topk
+        self.depth = max(pow2_ceil(topk), LEAST_DEPTH)
+        self.tiles = [tile for tile in TILES if tile >= 2 * self.depth]
+        self._most_lists = TILES[-1] // self.depth
 
     def segment_keys(self, tile: int) -> int:
-        group = tile // self._depth
+        group = tile // self.depth
         return tile * group if group >= LEAST_GROUP else tile
 
     def distinct_windows(self, widest: int) -> set[int]:
@@ -47,12 +40,12 @@ class Selector:
         return {min(keys, widest) for keys in map(self.segment_keys, self.tiles)}
 
     def kernels(self, keys: int, window: int) -> list[tuple[str, int]]:
-        """The variants that `select` launches for one such row."""
-        tile, segments = self._tiling(window)
+        """The variants that `TritonRanking` launches for one such row."""
+        tile, segments = self.tiling(window)
         used = {
             ("segment", tile): True,
             ("maxima", tile): _spreads(window, tile, segments),
-            ("merge", 0): self._lists(keys, window),
+            ("merge", 0): self.lists(keys, window),
         }
         return [variant for variant, launched in used.items() if launched]
 
@@ -62,63 +55,55 @@ class Selector:
         return keys if keys <= self._most_lists * segment else (self._most_lists - 1) * segment
 
     def segment_words(self, window: int) -> int:
-        tile, segments = self._tiling(window)
-        return segments * (tile + 2 * self._depth)
+        tile, segments = self.tiling(window)
+        return segments * (tile + 2 * self.depth)
 
     def list_words(self, keys: int, window: int) -> int:
-        return 2 * self._depth * self._lists(keys, window)
+        return 2 * self.depth * self.lists(keys, window)
 
-    def select(
-        self,
-        scores: torch.Tensor,
-        visible: torch.Tensor,
-        keys: int,
-        first_key: int,
-        window: int,
-        workspace: Workspace,
-        out: torch.Tensor,
-        scores_out: torch.Tensor | None,
-    ) -> None:
-        """Takes in one window of `scores`, whose rows are padded to a multiple of 64. Call it on each in order."""
-        rows = out.shape[0]
-        tile, segments = self._tiling(window)
-        lists = self._lists(keys, window)
-        # An argument and not a constant, so that asking for scores compiles nothing.
-        for_scores = (0, scores, 0, 0) if scores_out is None else (1, scores_out, *scores_out.stride())
-        outputs = (out, *out.stride(), *for_scores)
-        shared = (visible, first_key, first_key + window, self._topk, *workspace, segments, lists, *outputs)
-        group = self.segment_keys(tile) // tile
-        spread = _spreads(window, tile, rows * segments)
-        if spread:
-            steps = ceil_div(min(window, tile * group), SPREAD_STEP)
-            _maxima_kernel[(rows, segments, steps)](
-                scores,
-                scores.stride(0),
-                *shared[:3],
-                workspace.segments,
-                TILE=tile,
-                DEPTH=self._depth,
-                GROUP=group,
-                STEP=SPREAD_STEP,
-            )
-        _segment_kernel[(rows, segments)](
-            scores, scores.stride(0), int(spread), *shared, GROUP=group, **self._constants(tile)
-        )
-        if lists:
-            _merge_kernel[(rows,)](
-                self.segment_keys(tile), self.segment_words(window), *shared, **self._constants(TILES[-1])
-            )
-
-    def _constants(self, tile: int) -> dict[str, int]:
-        return {"TILE": tile, "DEPTH": self._depth, "num_warps": tile // SCORES_PER_WARP, "maxnreg": MOST_REGISTERS}
-
-    def _tiling(self, window: int) -> tuple[int, int]:
+    def tiling(self, window: int) -> tuple[int, int]:
         tile = next((tile for tile in self.tiles if self.segment_keys(tile) >= window), TILES[-1])
         return tile, max(ceil_div(window, self.segment_keys(tile)), 1)
 
-    def _lists(self, keys: int, window: int) -> int:
-        lists = self._tiling(window)[1] + (keys > window)
+    def lists(self, keys: int, window: int) -> int:
+        lists = self.tiling(window)[1] + (keys > window)
         return lists if lists > 1 else 0
+
+
+class TritonRanking(Ranking):
+    def __init__(self, selector: Selector, memory: torch.Tensor, rows: int, keys: int, window: int) -> None:
+        sizes = [rows * size // 4 for size in ranking_bytes(selector, keys, window)]
+        scores, self._segment_space, list_space = memory.view(torch.int32).split_with_sizes(sizes)
+        self._stride, self._window = sizes[0] // rows, window
+        self.scores = scores.view(torch.float32).view(rows, self._stride)
+        (tile, segments), lists, depth = selector.tiling(window), selector.lists(keys, window), selector.depth
+        group = selector.segment_keys(tile) // tile
+        self._layout = selector.topk, self._segment_space, list_space, segments, lists
+        self._segment_sizes = selector.segment_keys(tile), selector.segment_words(window)
+        self._maxima = self._merge = None
+        if _spreads(window, tile, rows * segments):
+            grid = rows, segments, ceil_div(min(window, tile * group), SPREAD_STEP)
+            self._maxima = grid, {"TILE": tile, "DEPTH": depth, "GROUP": group, "STEP": SPREAD_STEP}
+        self._segments = (rows, segments), {"GROUP": group, **_constants(tile, depth)}
+        if lists:
+            self._merge = (rows,), _constants(TILES[-1], depth)
+
+    def select(self, visible: torch.Tensor, first_key: int, out: torch.Tensor, scores_out: torch.Tensor | None) -> None:
+        scores, stop_key = self.scores, first_key + self._window
+        # An argument and not a constant, so that asking for scores compiles nothing.
+        for_scores = (0, scores, 0, 0) if scores_out is None else (1, scores_out, *scores_out.stride())
+        shared = (visible, first_key, stop_key, *self._layout, out, *out.stride(), *for_scores)
+        if self._maxima:
+            _maxima_kernel[self._maxima[0]](
+                scores, self._stride, visible, first_key, stop_key, self._segment_space, **self._maxima[1]
+            )
+        _segment_kernel[self._segments[0]](scores, self._stride, 1 if self._maxima else 0, *shared, **self._segments[1])
+        if self._merge:
+            _merge_kernel[self._merge[0]](*self._segment_sizes, *shared, **self._merge[1])
+
+
+def _constants(tile: int, depth: int) -> dict[str, int]:
+    return {"TILE": tile, "DEPTH": depth, "num_warps": tile // SCORES_PER_WARP, "maxnreg": MOST_REGISTERS}
 
 
 def _spreads(window: int, tile: int, segments: int) -> bool:

@@ -87,7 +87,7 @@ def a_bad_list_spoils_only_its_own_row(subject: Subject) -> None:
 
 def steps_with_first_and_recent_keys(subject: Subject) -> None:
     fields, lengths = subject.sized((LONGCAT, [30000, 2060]), (LONGCAT, [20000, 2060]), (SMALL_LONGCAT, [150, 8]))
-    scene = Scene(_indexer(subject, fields), [*lengths, 1]).fill()
+    scene = Scene(subject.indexer(**fields), [*lengths, 1]).fill()
     for kind in PLAN_KINDS:
         check_rules(scene, kind, [1, 1, 1] if kind == "blocks" else [subject.sized(300, 5, 2), lengths[1] % 32, 1])
 
@@ -95,14 +95,14 @@ def steps_with_first_and_recent_keys(subject: Subject) -> None:
 def steps_with_candidates(subject: Subject) -> None:
     medium = {**V41, "candidate_topk_blocks": 128}
     fields, lengths = subject.sized((V41, [32001, 16390, 520]), (medium, [5001, 1030, 520]), (SMALL_V41, [151, 14, 8]))
-    scene = Scene(_indexer(subject, fields), [*lengths, 1]).fill()
+    scene = Scene(subject.indexer(**fields), [*lengths, 1]).fill()
     rows = subject.sized([300, 20, 20, 1], [5, 9, 12, 1], [2, 3, 3, 1])
     for kind in PLAN_KINDS:
         check_rules(scene, kind, [1] * 4 if kind == "blocks" else rows)
 
 
 def candidates_with_compression_and_head_groups(subject: Subject) -> None:
-    scene = Scene(_indexer(subject, {**SMALL_V41, "compress_ratio": 2, "head_groups": 2}), [151, 27, 1]).fill()
+    scene = Scene(subject.indexer(**SMALL_V41, compress_ratio=2, head_groups=2), [151, 27, 1]).fill()
     check_rules(scene, "host", [3, 1, 1])
 
 
@@ -110,7 +110,7 @@ def candidates_stay_in_budget(subject: Subject) -> None:
     if subject.backend == "reference":
         raise NotApplicable("the reference keeps no budget")
     fields, rows, length = subject.sized((V41, 512, 32768), (V41, 8, 32768), (SMALL_V41, 3, 300))
-    indexer = _indexer(subject, {**fields, "max_scratch_mb": 8})
+    indexer = subject.indexer(**fields, max_scratch_mb=8)
     scene = Scene(indexer, [length])
     plan, (q, weights) = scene.plan("host", [rows]), scene.queries(rows)
     blocks = _new_lists(indexer, rows)
@@ -127,7 +127,7 @@ def candidates_stay_in_budget(subject: Subject) -> None:
 def candidates_compile_nothing_after_warmup(subject: Subject) -> None:
     fields, length = subject.sized((V41, 32768), (SMALL_V41, 2048), (SMALL_V41, 2048))
     limits = {"max_model_len": length, "max_num_batched_tokens": 2, "max_num_seqs": 1}
-    indexer = _indexer(subject, {**fields, **limits})
+    indexer = subject.indexer(**fields, **limits)
     traits = indexer.runtime.traits
     if not traits.compiles:
         raise NotApplicable("nothing is compiled here")
@@ -230,15 +230,8 @@ def _new_lists(indexer: Indexer, rows: int) -> torch.Tensor:
 
 def _plant(subject: Subject, rows: Sequence[torch.Tensor], fields: Fields) -> Scene:
     """As `Subject.plant`, under an indexer with these fields. Scenes of one seed have the same table."""
-    indexer, planted = _indexer(subject, fields), subject.plant(rows, fields["topk"])
+    indexer, planted = subject.indexer(**fields), subject.plant(rows, fields["topk"])
     return Scene(indexer, planted.seq_lens, cache=planted.cache)
-
-
-def _indexer(subject: Subject, fields: Fields) -> Indexer:
-    try:
-        return subject.indexer(**fields)
-    except NotImplementedError as error:
-        raise NotApplicable(str(error)) from None
 
 
 CASES = (

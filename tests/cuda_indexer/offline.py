@@ -1,6 +1,7 @@
 """Compiles the cuda back end for a named GPU on a machine without one. Kernels are built, never launched.
 
-Run as a program, without TRITON_INTERPRET: `python offline.py CAPABILITY` prints what was built, as JSON.
+Run as a program, without TRITON_INTERPRET: `python offline.py CAPABILITY compile|serve FAMILY` prints what was built,
+as JSON.
 """
 
 import functools
@@ -17,6 +18,12 @@ from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.cuda import choice, target
 from dsa_indexer.cuda.triton import jit
 from dsa_indexer.warmup import warm_up
+
+FAMILIES = {
+    "plain": {},
+    "forced": {"first_keys": 16, "recent_keys": 1024},
+    "candidates": {"candidate_block_size": 8, "candidate_topk_blocks": 2048},
+}
 
 
 class AbsentGpu:
@@ -61,17 +68,21 @@ def run_step(indexer, cache, query_lens, seq_lens, dtype=torch.bfloat16, offset=
     indexer.store(plan, tensor(torch.bfloat16, config.head_dim), cache)
     q, weights = tensor(dtype, config.num_heads, config.head_dim), tensor(torch.float32, config.num_heads)
     indexer.to_slots(plan, indexer.select(plan, q, weights, cache, out=tensor(torch.int32, config.topk + offset)))
+    if config.candidate_topk_blocks:
+        blocks = tensor(torch.int32, config.candidate_topk_blocks + offset)
+        indexer.select(plan, q, weights, cache, candidates_out=blocks)
+        indexer.select(plan, q, weights, cache, candidates=blocks)
 
 
-def compile_geometries():
+def compile_geometries(family):
     for fields in ({"block_size": 64}, {"num_heads": 128, "head_dim": 256, "block_size": 16, "cache_dtype": "bf16"}):
-        indexer = Indexer(IndexerConfig(max_model_len=1 << 18, **fields), "cpu", "cuda")
+        indexer = Indexer(IndexerConfig(max_model_len=1 << 18, **fields, **family), "cpu", "cuda")
         run_step(indexer, indexer.new_cache(1), [1, 2], [1 << 18, 5000])
     return [{"name": each.name, "shared": each.metadata.shared, "fp8": "e4m3" in each.asm["ptx"]} for each in built()]
 
 
-def serve_after_warmup():
-    indexer = Indexer(IndexerConfig(num_heads=1, topk=4096, max_model_len=1 << 20), "cpu", "cuda")
+def serve_after_warmup(family):
+    indexer = Indexer(IndexerConfig(num_heads=1, topk=4096, max_model_len=1 << 20, **family), "cpu", "cuda")
     cache = indexer.new_cache(1)
     warm_up(indexer, cache)
     warmed = jit.compilations()
@@ -85,4 +96,5 @@ def serve_after_warmup():
 
 if __name__ == "__main__":
     pretend(int(sys.argv[1]))
-    print(json.dumps(serve_after_warmup() if sys.argv[2:] == ["serve"] else compile_geometries()))
+    task = {"compile": compile_geometries, "serve": serve_after_warmup}[sys.argv[2]]
+    print(json.dumps(task(FAMILIES[sys.argv[3]])))

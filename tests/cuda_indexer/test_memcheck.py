@@ -1,8 +1,10 @@
 """Every kernel and path, for compute-sanitizer. With no CUDA graph here, each tensor can be its own allocation."""
 
 import pytest
+import torch
 
 from dsa_indexer import Indexer, IndexerConfig
+from dsa_indexer.scripts.check.family_cases import LONGCAT, V41, check_rules
 from dsa_indexer.scripts.support.scene import PLAN_KINDS, Scene
 from tests.support import backends
 
@@ -25,3 +27,23 @@ def test_path(path, where):
         scene.check_step(kind, [3, 1, 1, 1], spare=1)
     if path == "tiles, groups and segments":
         scene.check_step("host", [0, 130, 0, 0])  # enough rows that each program finds its own maxima
+
+
+@pytest.mark.parametrize("where", [backends.CUDA, backends.CUDA_WITHOUT_FP8])
+@pytest.mark.parametrize("family", [LONGCAT, V41], ids=["forced keys", "candidates"])
+@pytest.mark.parametrize("budget", [512, 0.25])
+def test_family(budget, family, where):
+    config = IndexerConfig(**family, block_size=64, max_model_len=140000, max_scratch_mb=budget)
+    scene = Scene(Indexer(config, **where), [70001, 16390, 2049, 70]).fill()
+    for kind in PLAN_KINDS:
+        check_rules(scene, kind, [3, 1, 1, 1])
+
+
+@pytest.mark.parametrize("where", [backends.CUDA, backends.CUDA_WITHOUT_FP8])
+def test_bad_lists(where):
+    scene = Scene(Indexer(IndexerConfig(**V41, block_size=64), **where), [20001, 600, 600]).fill()
+    blocks = torch.randint(-(2**31), 2**31, (3, V41["candidate_topk_blocks"]), dtype=torch.int32, device="cuda")
+    blocks[1], blocks[2], blocks[2, 0] = 7, -1, 1  # repeats, and a sound list
+    inputs = scene.plan("host", [1, 1, 1]), *scene.queries(3), scene.cache
+    assert scene.indexer.select(*inputs, candidates=blocks)[2, :9].tolist() == [*range(8, 16), -1]
+    assert scene.indexer.scores(*inputs, blocks)[2].isfinite().sum() == 8

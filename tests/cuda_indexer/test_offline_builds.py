@@ -20,6 +20,10 @@ from tests.support.paths import ROOT
 
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 KERNELS = {f"_{name}_kernel" for name in ("store", "query", "score", "maxima", "segment", "merge", "slot")}
+FAMILY_KERNELS = {
+    "forced": {"_withdraw_kernel", "_splice_kernel"},
+    "candidates": {"_pool_kernel", "_count_kernel", "_candidate_score_kernel", "_position_kernel"},
+}
 
 
 def build(*arguments):
@@ -34,15 +38,25 @@ def build(*arguments):
     "capability", [each if each == 80 else pytest.param(each, marks=pytest.mark.slow) for each in SHARED_MEMORY_KIB]
 )
 def test_every_kernel_compiles_and_fits(capability):
-    kernels = build(capability)
+    kernels = build(capability, "compile", "plain")
     assert {kernel["name"] for kernel in kernels} == KERNELS
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY_KIB[capability] << 10
     assert any(kernel["fp8"] for kernel in kernels) == (capability > 80)
 
 
 @pytest.mark.slow
-def test_warmup_reaches_every_specialisation():
-    counts = build(90, "serve")
+@pytest.mark.parametrize("family", FAMILY_KERNELS)
+@pytest.mark.parametrize("capability", [80, 90, 120])
+def test_the_families_kernels_compile_and_fit(capability, family):
+    kernels = build(capability, "compile", family)
+    assert {kernel["name"] for kernel in kernels} - KERNELS == FAMILY_KERNELS[family]
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY_KIB[capability] << 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["plain", *FAMILY_KERNELS])
+def test_warmup_reaches_every_specialisation(family):
+    counts = build(90, "serve", family)
     assert counts["served"] == counts["warmed"] == counts["announced"] >= len(KERNELS)
 
 

@@ -104,11 +104,12 @@ class Scorer:
 
     def job_lists(self, launches: Iterable[Launch]) -> list[tuple[Launch, Piece, int]]:
         """The pieces whose jobs a plan lists, with the words that each takes."""
+        pieces = self._cut if torch.compiler.is_compiling() else self._pieces  # a cache cannot be traced
         return [
             (launch, piece, self._job_words(piece.rows))
             for launch in launches
             if launch.window >= launch.keys > self._topk and launch.stop_decode > launch.first_decode
-            for piece in self._pieces(launch, self.streams)
+            for piece in pieces(launch, self.streams)
             if piece.decodes
         ]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from dsa_indexer.cuda.hopper.runtime.build import Grid
 from dsa_indexer.cuda.hopper.selection.launch import LEAST_THREADS, LIST, MOST_BLOCKS, MOST_THREADS, SAMPLE_STRIDE, SPAN
+from dsa_indexer.cuda.scheduling import ranking_bytes
 from dsa_indexer.intmath import ceil_div, round_up
 
 CLUSTER_SIZES = (MOST_BLOCKS, 4, 2)
@@ -20,6 +21,7 @@ LONG_DECODE_PART, MOST_DECODE_TURNS = 1 << 15, 5
 
 class HopperSelector:
     def __init__(self, topk: int) -> None:
+        self.topk = topk
         self.depth = round_up(topk, 64)
 
     def widest_window(self, keys: int) -> int:
@@ -31,6 +33,12 @@ class HopperSelector:
 
     def list_words(self, keys: int, window: int) -> int:
         return 2 * self.depth if keys > window else 0
+
+    def row_layout(self, keys: int, window: int) -> tuple[int, int, int]:
+        """The words before a row's scores, from them to their sample if it has one, and in the whole row."""
+        scores, segments, lists = ranking_bytes(self, keys, window)
+        sample_start = scores // 4 + self.depth // SAMPLE_STRIDE if window + lists // 8 > ALWAYS_HELD else 0
+        return lists // 4, sample_start, (lists + scores + segments) // 4
 
 
 def cluster_grid(rows: int, keys: int, blocks: int, threads: int) -> tuple[Grid, int]:

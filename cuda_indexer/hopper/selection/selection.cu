@@ -189,7 +189,7 @@ template <bool HELD, bool WITH_SCORES> DEVICE void select_row(const Arguments& a
 
 template <bool WITH_SCORES> DEVICE void select(const Arguments& args) {
   // After a scorer, which has itself waited for whatever came before, only the scores are still to come.
-  if (args.stop_key <= args.topk) pdl_wait_and_trigger();
+  if (args.stop_key <= args.topk || args.visible_is_new) pdl_wait_and_trigger();
   const int seen = args.visible[own_row()];
   if (seen <= max(args.topk, args.first_key)) {  // or it ended in an earlier window
     pdl_wait_and_trigger();

@@ -66,7 +66,7 @@ def test_candidates_are_read_from_strided_packed_pages(kind):
     check_rules(Scene(indexer, [300, 9], cache=cache).fill(), kind, [2, 1])
 
 
-@pytest.mark.parametrize("where", [backends.REFERENCE, backends.HPU_ON_CPU])
+@pytest.mark.parametrize("where", [backends.REFERENCE, backends.HPU_ON_CPU, backends.INTERPRETER])
 @pytest.mark.parametrize("kind", PLAN_KINDS)
 def test_lists_may_be_the_corner_of_a_strided_buffer(kind, where):
     scene = Scene(Indexer(IndexerConfig(**SMALL, **BLOCKS), **where), [300, 90]).fill()

@@ -114,7 +114,7 @@ def select_directly(device, scores, lengths, topk, window, blocks, threads, with
         space[:, 2 * depth + sample_start :][:, : len(part[::stride])] = part[::stride]
         with launcher:
             addresses = space[:, 2 * depth :].data_ptr(), visible.data_ptr(), out.data_ptr()
-            sizes = first, first + len(part), topk, depth, bitmap_words, sample_start, len(scores)
+            sizes = first, first + len(part), topk, depth, bitmap_words, sample_start, len(scores), False
             arguments = (*addresses, space.stride(0), *out.stride(), *sizes, best.data_ptr(), *best.stride())
             launcher.launch(selection.SELECT_WITH_SCORES if with_scores else selection.SELECT_BEST, grid, arguments)
     if with_scores:

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from dsa_indexer import Indexer, IndexerConfig, reference
-from dsa_indexer.cuda.triton.selection import Selector, Workspace
+from dsa_indexer.cuda.scheduling import ranking_bytes
+from dsa_indexer.cuda.triton.selection import Selector, TritonRanking
 from dsa_indexer.scripts.support import verify
 from dsa_indexer.scripts.support.scene import Scene
 from tests.support import backends
@@ -78,14 +79,12 @@ def test_selection_across_tiles_segments_and_windows(pattern, where):
         lengths = [keys] if device == "cpu" else [keys, keys // 2, topk, 0, *[keys - 1] * (140 * (keys < 1 << 20))]
         scores = planted(pattern, keys).to(device)
         out = torch.empty((len(lengths), topk), dtype=torch.int32, device=device)
-        sizes = selector.segment_words(window), selector.list_words(keys, window)
-        workspace = Workspace(*(out.new_empty(len(lengths) * size) for size in sizes))
+        memory = out.new_empty(len(lengths) * sum(ranking_bytes(selector, keys, window)), dtype=torch.uint8)
+        ranking = TritonRanking(selector, memory, len(lengths), keys, window)
         for first in range(0, keys, window):
             part = scores[first : first + window]
-            rows = torch.nn.functional.pad(part, (0, -window % 64 + window - len(part)), value=1e30).repeat(
-                len(lengths), 1
-            )
-            selector.select(rows, out.new_tensor(lengths), keys, first, window, workspace, out, None)
+            ranking.scores.fill_(1e30)[:, : len(part)] = part
+            ranking.select(out.new_tensor(lengths), first, out, None)
         for row in {*range(min(len(lengths), 4)), len(lengths) - 1}:
             expected = reference.top_positions(scores[: lengths[row]].cpu(), topk).tolist()
             assert out[row].tolist() == expected + [-1] * (topk - len(expected)), (topk, keys, row)

@@ -1,0 +1,54 @@
+"""Selection from scores and counts that any kernel may have written."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+
+from dsa_indexer.cuda.hopper.runtime.build import Grid
+from dsa_indexer.cuda.hopper.selection.grids import HopperSelector
+from dsa_indexer.cuda.hopper.selection.launch import SELECT_BEST, SELECT_WITH_SCORES, Arguments
+from dsa_indexer.cuda.pipeline import Ranking
+from dsa_indexer.cuda.scheduling import Launch
+
+if TYPE_CHECKING:
+    from dsa_indexer.cuda.hopper.runtime.driver import Launcher
+
+
+class HopperRanking(Ranking):
+    def __init__(
+        self,
+        launcher: "Launcher",
+        choose_grid: Callable[[int, int, bool], tuple[Grid, int]],
+        selector: HopperSelector,
+        memory: torch.Tensor,
+        launch: Launch,
+    ) -> None:
+        rows = launch.stop_row - launch.first_row
+        carried, self.sample_start, self._stride = selector.row_layout(launch.keys, launch.window)
+        self.scores = memory.view(torch.float32).view(rows, self._stride)[:, carried:]
+        self._launcher, self._launch, self._topk, self._depth = launcher, launch, selector.topk, carried // 2
+        ranked = launch.window + self._depth if launch.keys > selector.topk else 0
+        self._grid, self._bitmap_words = choose_grid(rows, ranked, launch.only_decodes)
+
+    def select(self, visible: torch.Tensor, first_key: int, out: torch.Tensor, scores_out: torch.Tensor | None) -> None:
+        for_scores = (0, 0, 0) if scores_out is None else (scores_out.data_ptr(), *scores_out.stride())
+        arguments = Arguments(
+            self.scores.data_ptr(),
+            visible.data_ptr(),
+            out.data_ptr(),
+            self._stride,  # score_stride
+            out.stride(0),  # out_row_stride
+            out.stride(1),  # out_column_stride
+            first_key,
+            min(first_key + self._launch.window, self._launch.keys),  # stop_key
+            self._topk,
+            self._depth,
+            self._bitmap_words,
+            self.sample_start,
+            self._launch.keys,
+            True,  # visible_is_new
+            *for_scores,
+        )
+        with self._launcher:
+            self._launcher.launch(SELECT_BEST if scores_out is None else SELECT_WITH_SCORES, self._grid, arguments)
