@@ -14,7 +14,7 @@ from dsa_indexer.config import MAX_STEP_TOKENS, max_blocks
 from dsa_indexer.scripts.support import options, timing
 from dsa_indexer.scripts.support.sizes import size
 from dsa_indexer.sharding.lone_rank import LoneRank
-from dsa_indexer.sharding.options import SHARDS
+from dsa_indexer.sharding.options import NEED_WHOLE_ROWS, SHARDS
 
 COLLECTIVE_SECONDS = 20e-6
 
@@ -68,6 +68,7 @@ def _measure(args: argparse.Namespace, config: IndexerConfig) -> list[dict[str, 
         select()
         return taken
 
+    needs_whole_rows = any(getattr(config, name) for name in NEED_WHOLE_ROWS)
     results = []
     for step, query_lens, shards in (
         (f"prefill {args.chunk_size} at {args.context}", [args.chunk_size], SHARDS),
@@ -75,6 +76,8 @@ def _measure(args: argparse.Namespace, config: IndexerConfig) -> list[dict[str, 
     ):
         whole = seconds(single, query_lens, LoneRank(0, 1))
         for shard in shards:
+            if needs_whole_rows and shard.endswith("keys"):
+                continue
             times = []
             for rank in (0, args.ranks - 1):
                 ranks = LoneRank(rank, args.ranks)

@@ -10,6 +10,7 @@ from dsa_indexer import Indexer
 from dsa_indexer.config import INTEGER_LIMITS
 from dsa_indexer.scripts.bench import (
     attention,
+    candidates,
     chart,
     contenders,
     contest,
@@ -31,7 +32,7 @@ from dsa_indexer.scripts.support.layers import MODELS
 
 HEADLINE_SUITES = ("prefill", "decode", "shared")  # the others get one turn, which keeps a whole run short
 SUITES = (*HEADLINE_SUITES, "short", "correlated", "budget", "ragged", "unequal", "v4", "patterns", "mixed")
-LONE_SUITES = {**layer_report.SUITES, "attention": attention.run, "engine": engine.run}
+LONE_SUITES = {**layer_report.SUITES, "attention": attention.run, "candidates": candidates.run, "engine": engine.run}
 HEADS = (64, 32)
 UNVARIED = "the plain shape"
 
@@ -41,14 +42,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--heads",
         type=options.integer(*INTEGER_LIMITS["num_heads"]),
         nargs="+",
-        help="default: 64 32, and for attention 8 16 128",
+        help="default: 64 32, for attention 8 16 128, and for candidates 32",
     )
     parser.add_argument(
         "--suite",
         choices=(*SUITES, *host_costs.SUITES, *LONE_SUITES),
         nargs="+",
         help="default: those that time select, of which mixed needs --trace. planning and tracing time the host; "
-        "attention times SparseAttention, and engine vLLM with and without the plugin; "
+        "attention times SparseAttention, candidates V4.1's candidate blocks, "
+        "and engine vLLM with and without the plugin; "
         "layer times a whole layer beside dense attention, and estimate gives Gaudi's estimated times for that",
     )
     for_layers = "for layer and estimate (default: %(default)s)"
