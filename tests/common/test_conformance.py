@@ -17,12 +17,16 @@ ON_THE_STAND_IN = [
 
 SLOW_WHEN_INTERPRETED = (
     "addressing.compressed_keys",
+    "addressing.shared_pages",
+    "family.blocks_rank_by_their_best_key",
+    "family.steps_with_candidates",
     "selection.a_sample_would_mislead",
     "selection.clustered_scores",
     "selection.nan_and_infinity",
     "selection.ties_go_to_lower_positions",
     "serving.memory_stays_in_budget",
     "serving.mixed_steps",
+    "serving.replay_follows_the_sharing",
 )
 
 
