@@ -9,7 +9,7 @@ from dsa_indexer.scripts.support.failures import exit_status
 
 COMMANDS = {
     "replay": "push requests through a chunked-prefill scheduler, checking sampled rows",
-    "bench": "time the indexer beside torch.topk and whichever peers import",
+    "bench": "time the indexer, sparse attention or a vLLM engine beside the peers that import",
     "warmup": "fill a folder with compiled graphs, or verify one",
     "check": "run the conformance cases on this device and print a report",
     "buckets": "write a Gaudi server's bucket file, and compare it with vllm-gaudi's strategies",
