@@ -11,6 +11,7 @@ from dsa_indexer.integrations.vllm.cuda import gpu
 
 CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8_ds_mla")
 HOPPER, HOPPER_BACKENDS = (9, 0), ("FLASH_ATTN_MLA_SPARSE", "FLASHMLA_SPARSE")
+FASTER_HEADS, FASTER_WIDTH = 16, 512 + 64  # the layers for which the kernels were timed: the most heads, and a row
 
 logger = init_logger("vllm.dsa_indexer")
 
@@ -29,10 +30,16 @@ def install() -> None:
             return stock_choice(ours, wanted, num_heads)
         path = stock_choice(None, wanted, num_heads)
         backend = resolve_obj_by_qualname(path)
-        if gpu.capability() == HOPPER and backend.get_name() in HOPPER_BACKENDS:
-            from dsa_indexer.integrations.vllm.cuda.attention import take_over_faster_steps
+        if backend.get_name() in HOPPER_BACKENDS and _has_faster_steps(wanted, num_heads):
+            from dsa_indexer.integrations.vllm.cuda import faster_steps
 
-            take_over_faster_steps(backend)
+            return faster_steps.derive_from(backend)
         return path
 
     platform.get_attn_backend_cls = staticmethod(get_attn_backend_cls)
+
+
+def _has_faster_steps(wanted: Any, num_heads: int | None) -> bool:
+    is_plain = not (wanted.use_dcp or wanted.use_pcp or wanted.use_hisparse or wanted.has_sliding_window)
+    is_timed = wanted.head_size == FASTER_WIDTH and num_heads is not None and num_heads <= FASTER_HEADS
+    return gpu.capability() == HOPPER and is_plain and is_timed
