@@ -67,7 +67,8 @@ class CudaBackend(Backend):
     def warmup(self, token_totals: list[int]) -> Warmup:
         launches = self._pipeline.warmup_launches()
         steps = [WarmupStep(1, with_schedule(Schedule((launch,))), True, strided=True) for launch in launches]
-        return Warmup(steps, self._pipeline.warmup_kernels() + self._family_kernels if self.traits.compiles else 0)
+        kernels = self._pipeline.warmup_kernels() + self._family_kernels + 1  # and the one for device plans
+        return Warmup(steps, kernels if self.traits.compiles else 0)
 
     def store(self, plan: Plan, k: torch.Tensor, cache: Cache) -> None:
         if torch.compiler.is_compiling():

@@ -34,6 +34,9 @@ def warm_up(indexer: Indexer, cache: Cache, buckets: ServerBuckets = None, *, pr
         print(f"dsa-indexer: warming {graphs} graphs on {indexer.device}", file=sys.stderr, flush=True)
     for step in tqdm(steps, desc="Warming up", unit="step", leave=False, disable=None if progress else True):
         _run(indexer, cache, step)
+    if indexer.runtime.traits.expand_lengths is not None:  # the steps' plans are made on the host
+        zeros = torch.zeros(2, dtype=torch.int32, device=indexer.device)
+        indexer.plan_from_device(zeros, zeros[:1], zeros[None], num_tokens=1, max_query_len=1, max_seq_len=1)
     indexer.runtime.platform.synchronize()
 
 

@@ -91,6 +91,11 @@ def serve_after_warmup(family):
         for dtype in (torch.bfloat16, torch.float8_e4m3fn):
             run_step(indexer, cache, [rows, 1], [context + rows, 16], dtype, offset)
     run_step(indexer, cache, [2], [0])  # rows that see no key
+    for requests, dtype, offset in itertools.product((1, 16, 17), (torch.int32, torch.int64), (0, 1)):
+        starts = torch.zeros(offset + requests + 1, dtype=dtype)[offset:]
+        table = torch.zeros((requests, 17), dtype=torch.int32)[:, offset:]
+        for slots in (None, starts[1:]):
+            indexer.plan_from_device(starts, starts[1:], table, requests, 1, 16 * requests, slots)
     return {"announced": indexer.runtime.warmup([]).graphs, "warmed": warmed, "served": jit.compilations()}
 
 
