@@ -1,11 +1,16 @@
-"""Every kernel and path, for compute-sanitizer. With no CUDA graph here, each tensor can be its own allocation."""
+"""The indexer's and attention's kernels on every path, for compute-sanitizer.
+
+With no CUDA graph here, each tensor can be its own allocation.
+"""
 
 import pytest
 import torch
 
 from dsa_indexer import Indexer, IndexerConfig
+from dsa_indexer.scripts.check import sharing
 from dsa_indexer.scripts.check.family_cases import LONGCAT, V41, check_rules
-from dsa_indexer.scripts.support.scene import PLAN_KINDS, Scene
+from dsa_indexer.scripts.support.scene import PLAN_KINDS, Scene, SharedBlocks
+from tests.cuda_indexer.triton.test_attention import Layer
 from tests.support import backends
 
 PATHS = {
@@ -27,6 +32,27 @@ def test_path(path, where):
         scene.check_step(kind, [3, 1, 1, 1], spare=1)
     if path == "tiles, groups and segments":
         scene.check_step("host", [0, 130, 0, 0])  # enough rows that each program finds its own maxima
+
+
+@pytest.mark.parametrize("where", [backends.CUDA])
+@pytest.mark.parametrize("heads", [32, 64])
+def test_shared_pages(heads, where):
+    indexer = Indexer(IndexerConfig(num_heads=heads, block_size=64, num_speculative_tokens=1), **where)
+    shared = SharedBlocks(range(1, 20), 40), SharedBlocks(range(1, 20, 3), 70)
+    scene = Scene(indexer, [4481 + 131 * request for request in range(20)], shared=shared).fill()
+    for kind in PLAN_KINDS:
+        scene.check_step(kind, sharing.in_turn(scene, 1, 2), spare=1)
+
+
+@pytest.mark.parametrize("where", [backends.CUDA, backends.CUDA_WITHOUT_FP8])
+@pytest.mark.parametrize(
+    "sizes", [(16, 512, 64, 2048, False), (8, 512, 64, 2048, True), (17, 384, 6, 150, True)], ids=str
+)
+def test_attention(sizes, where):
+    layer = Layer(where, *sizes)
+    for tokens in (2, 140):  # spread over programs, and not
+        q, slots = layer.step(tokens)
+        layer.check(q, slots, *layer(q, slots), [0, 1])
 
 
 @pytest.mark.parametrize("where", [backends.CUDA, backends.CUDA_WITHOUT_FP8])
