@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from dsa_indexer.checks import FLOATS
 from dsa_indexer.dispatch import DEFAULT_BACKENDS
-from dsa_indexer.integrations.transformers import host
+from dsa_indexer.integrations.transformers import absorption, host
 from dsa_indexer.integrations.transformers.deferred import DeferredMask
 from dsa_indexer.integrations.transformers.forwards import Call, Forward
 from dsa_indexer.integrations.transformers.latents import Context
@@ -67,7 +68,7 @@ def _forward(
 def _is_served(module: Any, device: torch.device, dtype: torch.dtype) -> bool:
     """Any other implementation is one that the user chose, and gets our indices."""
     stock = module.config._attn_implementation in ("eager", "sdpa")
-    return stock and dtype in FLOATS and device.type in DEFAULT_BACKENDS
+    return stock and dtype in FLOATS and device.type in DEFAULT_BACKENDS and absorption.is_linear(module.kv_b_proj)
 
 
 def _stays_dense(module: Any, hidden_states: torch.Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> bool:
@@ -79,6 +80,8 @@ def _stays_dense(module: Any, hidden_states: torch.Tensor, mask: Any, cache: Any
     if kwargs.get("output_attentions", module.config.output_attentions) or (
         module.training and module.attention_dropout
     ):
+        return True
+    if forward_ad._current_level >= 0:  # forward-mode gradients, which `no_grad` does not turn off
         return True
     if not torch.is_grad_enabled():
         return False
@@ -108,7 +111,7 @@ def _attend(
     parts, dtype = context.parts, context.parts[0].dtype
     if len(parts) > 1 and not context.expanded and tokens * selector.topk >= parts[0].shape[2]:
         parts = (torch.cat(parts, 3),)  # once, and not for each piece
-    weights = None if context.expanded else _up_projections(module, q)
+    weights = None if context.expanded else absorption.matrices(module, q)
     # Absorbed queries and their results are several times the size of the model's own, so they come in pieces.
     width = sum(part.shape[3] for part in parts)
     pieces = selector.pieces(tokens, batch * (3 * q.shape[2] * width * dtype.itemsize + SLOT_BYTES * selector.topk))
@@ -123,9 +126,9 @@ def _attend(
             whole = torch.cat((nope.new_zeros(*q.shape[:3], module.v_head_dim), nope, rotary), 3).to(dtype)
             shape = AttentionShape(1, module.v_head_dim, module.qk_head_dim, module.scaling)
             return _over_parts(selector, shape, whole, parts, indices).flatten(2)
-        whole = torch.cat((_by_head(nope, weights[0]), rotary), 3).to(dtype)
+        whole = torch.cat((absorption.by_head(nope, weights[0]), rotary), 3).to(dtype)
         shape = AttentionShape(q.shape[2], module.kv_lora_rank, module.qk_rope_head_dim, module.scaling)
-        return _by_head(_over_parts(selector, shape, whole, parts, indices), weights[1]).flatten(2)
+        return absorption.by_head(_over_parts(selector, shape, whole, parts, indices), weights[1]).flatten(2)
 
     if len(pieces) == 1:
         return attend(q, matrices, indices)
@@ -133,24 +136,6 @@ def _attend(
     for piece in pieces:
         out[:, piece] = attend(q[:, piece], matrices[:, piece], indices[:, piece])
     return out
-
-
-def _up_projections(module: Any, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """[heads, nope, latent] for the queries, and [heads, latent, value] for the results."""
-    projection, latent = module.kv_b_proj, module.kv_lora_rank
-    plain = type(projection) is torch.nn.Linear and type(projection.weight) is torch.nn.Parameter
-    if plain and not (projection._forward_hooks or projection._forward_pre_hooks or "forward" in vars(projection)):
-        weight = projection.weight
-    else:  # quantised, adapted, sharded or offloaded: only calling it tells its matrix
-        weight = projection(torch.eye(latent, dtype=like.dtype, device=like.device)).T.contiguous()
-    widths = module.qk_nope_head_dim, module.v_head_dim
-    for_keys, for_values = weight.view(-1, sum(widths), latent).split(widths, 1)
-    return for_keys, for_values.mT
-
-
-def _by_head(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """[batch, tokens, heads, m], times [heads, m, n]."""
-    return torch.bmm(x.flatten(0, 1).transpose(0, 1), weights).transpose(0, 1).view(*x.shape[:3], -1)
 
 
 def _over_parts(

@@ -20,7 +20,7 @@ MODELS = "DeepseekV32ForCausalLM, GlmMoeDsaForCausalLM or DeepseekV4ForCausalLM"
 FORWARD_NAMES = ("_old_forward", "forward")
 
 
-def enable(model: Model, *, backend: str = "auto", **config_overrides: Any) -> Model:
+def enable(model: Model, *, backend: str = "auto", sparse_attention: bool = True, **config_overrides: Any) -> Model:
     """Makes `model` select its keys, and attend to them, with dsa-indexer. It is changed in place, and returned.
 
     A second call replaces the first. The attention of V4 stays its own.
@@ -28,8 +28,11 @@ def enable(model: Model, *, backend: str = "auto", **config_overrides: Any) -> M
     Args:
         model: a DeepSeek V3.2, GLM-5 or DeepSeek V4 model of transformers, or a module that holds one.
         backend: as for `Indexer`.
+        sparse_attention: False swaps the indexers alone. Attention then keeps its stock bits, and its quadratic memory.
         config_overrides: fields of `IndexerConfig`. Without `cache_dtype`, scoring keeps the model's precision.
     """
+    if not isinstance(sparse_attention, bool):
+        raise TypeError(f"sparse_attention must be True or False, got {sparse_attention!r}")
     names = {module: host.class_name(module) for module in _modules(model)}
     indexers = {module: forwards.KINDS[name] for module, name in names.items() if name in forwards.KINDS}
     if not indexers:
@@ -44,14 +47,15 @@ def enable(model: Model, *, backend: str = "auto", **config_overrides: Any) -> M
     for layer, (module, name) in enumerate(names.items()):
         if module in indexers:
             swapped.append(_Swapped(module, indexers[module].forwards, forwards.describe, shared, layer))
-        elif name in attention.FORWARDS:
+        elif sparse_attention and name in attention.FORWARDS:
             swapped.append(_Swapped(module, attention.FORWARDS[name], attention.describe, shared, layer))
     for each in swapped:
         each.describe()  # builds what will run, so that a refusal comes now and leaves the model as it was
     disable(model)
     for each in swapped:
         each.install()
-    deferred.install(model, _is_swapped)
+    if sparse_attention:
+        deferred.install(model, _is_swapped)
     return model
 
 

@@ -3,11 +3,13 @@
 import pytest
 import torch
 import transformers
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dsa_indexer import Indexer, IndexerConfig, SparseAttention
 from dsa_indexer.integrations.transformers import disable, enable
+from dsa_indexer.integrations.transformers.selector import Selector
 from dsa_indexer.scripts.support.memory import peak_scratch
 from tests.integrations.transformers.models import (
     CACHE_ARGUMENT,
@@ -18,6 +20,7 @@ from tests.integrations.transformers.models import (
     build,
     count_calls,
     generate,
+    indexers,
     require_same,
     tiny,
 )
@@ -125,7 +128,75 @@ def test_a_custom_mask_is_followed():
     require_same(model, lambda model: model(ids, sees.expand(3, 1, -1, -1)).logits)
 
 
-def test_an_adapter_on_the_up_projection_counts():
-    model = tiny("deepseek_v32")
-    model.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda module, args, out: out + out.flip(-1))
+class Adapted(torch.nn.Module):
+    def __init__(self, base, bias=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.base, self.extra = base, torch.nn.Linear(base.in_features, base.out_features, bias).requires_grad_(False)
+
+    def forward(self, x):
+        return self.base(x) + self.extra(x)
+
+
+class StaticallyQuantised(torch.nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+        self.register_buffer("activation_scale", torch.tensor(0.7))
+
+    def forward(self, x):
+        return self.base((x / self.activation_scale).round() * self.activation_scale)
+
+
+def steered(projection):
+    projection.register_forward_hook(lambda module, args, out: out + 1)
+    return projection
+
+
+def clamped(projection):
+    projection.register_forward_pre_hook(lambda module, args: args[0].clamp(-1, 1))
+    return Adapted(projection)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [
+        (Adapted, "sparse"),
+        (lambda projection: Adapted(projection, bias=True), "dense"),
+        (StaticallyQuantised, "dense"),
+        (steered, "dense"),
+        (clamped, "dense"),
+    ],
+    ids=["adapter", "bias", "input scale", "hook", "inner hook"],
+)
+def test_only_a_linear_up_projection_is_absorbed(change, kind):
+    model = tiny("glm_moe_dsa")
+    module = model.model.layers[1].self_attn
+    module.kv_b_proj = change(module.kv_b_proj)
     require_same(model, lambda model: generate(model, batch("left")))
+    assert f"dsa-indexer: {kind} attention" in repr(module)
+
+
+def test_forward_mode_gradients_are_the_stock_ones():
+    model = tiny("deepseek_v32")
+    model.set_attn_implementation("eager")  # the only one that has them
+    embedded = model.get_input_embeddings()(batch()["input_ids"])
+
+    def tangent(model):
+        with torch.no_grad(), forward_ad.dual_level():
+            logits = model(inputs_embeds=forward_ad.make_dual(embedded, embedded.flip(1))).logits
+            return forward_ad.unpack_dual(logits).tangent
+
+    torch.testing.assert_close(tangent(enable(model)), tangent(disable(model)), rtol=0, atol=0)
+
+
+@token_families
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_without_sparse_attention_the_logits_keep_their_bits(family, dtype, cache, monkeypatch):
+    model, selections = tiny(family, dtype), count_calls(monkeypatch, Selector, "select")
+    expected = generate(model, batch("left"), cache_implementation=cache)
+    enable(enable(model), sparse_attention=False)
+    torch.testing.assert_close(generate(model, batch("left"), cache_implementation=cache), expected, rtol=0, atol=0)
+    assert len(selections) == len(expected[1]) * len(indexers(model))
+    assert "sparse attention" not in repr(model)

@@ -228,6 +228,7 @@ def test_fp32_tiles_keep_the_budget(shape, dtype):
         ({"selects": "pools"}, ValueError, "selects must be the model's own, 'keys', got 'pools'"),
         ({"scale_format": "none", "cache_dtype": "fp8"}, ValueError, "scale_format must be one of .*, got 'none'"),
         ({"cache_dtype": "int8"}, ValueError, "cache_dtype must be one of"),
+        ({"sparse_attention": "no"}, TypeError, "sparse_attention must be True or False, got 'no'"),
         ({"backend": "tpu"}, ValueError, "backend must be one of"),
         ({"backend": "hpu"}, ValueError, "torch.float32 queries .* pass cache_dtype"),
         ({"max_scratch_mb": 0.001}, ValueError, "max_scratch_mb must be at least"),
