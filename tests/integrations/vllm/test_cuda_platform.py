@@ -1,6 +1,7 @@
 """What a server's command line comes to on each GPU, through vLLM's own parser, configs and choice of attention."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -32,8 +33,9 @@ REFUSED = {
 }
 
 
-def python(*arguments, text):
-    result = subprocess.run([sys.executable, *arguments], input=text, cwd=ROOT, capture_output=True, text=True)
+def python(*arguments, text="", **variables):
+    command, environ = [sys.executable, *arguments], {**os.environ, "VLLM_NO_USAGE_STATS": "1", **variables}
+    result = subprocess.run(command, input=text, cwd=ROOT, env=environ, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout.splitlines()[-1]
 
@@ -63,3 +65,8 @@ def test_refused_as_the_config_is_made(outcomes, name):
 def test_a_spawned_process_reads_the_back_ends_name_before_it_loads_plugins(outcomes):
     program = "import pickle; print(pickle.loads(bytes.fromhex(input())).name)"
     assert python("-c", program, text=outcomes["asked-for"]["pickled_backend"]) == "DSA_INDEXER"
+
+
+def test_an_offline_program_can_name_the_back_end_before_the_general_plugins_load():
+    program = "from vllm import LLM, config; print(config.AttentionConfig(backend='DSA_INDEXER').backend.name)"
+    assert python("-c", program, DSA_INDEXER="1") == "DSA_INDEXER"

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -35,6 +36,7 @@ def machine(monkeypatch):
         detectors = {name: (lambda name=name: name if name == device else None) for name in ("cpu", "cuda", "rocm")}
         platforms = SimpleNamespace(current_platform=platform, builtin_platform_plugins=detectors)
         monkeypatch.setitem(sys.modules, "vllm.platforms", platforms)
+        monkeypatch.setitem(sys.modules, f"{plugin.__name__}.attention_name", mock.Mock())  # it imports vLLM
         monkeypatch.setattr(plugin, "find_spec", lambda name: gaudi_installed)
         for name, value in {"DSA_INDEXER": "1", "DSA_INDEXER_CPU": "", **variables}.items():
             monkeypatch.setenv(name, value)
