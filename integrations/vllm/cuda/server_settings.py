@@ -15,6 +15,7 @@ from dsa_indexer.integrations.vllm.cuda.backend_choice import CACHE_DTYPES, HOPP
 V4 = "DeepseekV4ForCausalLM"
 ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", V4)
 PACKED_ALIASES = ("fp8", "fp8_e4m3")
+PLAIN_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 logger = init_logger("vllm.dsa_indexer")
 
@@ -72,10 +73,13 @@ def _obstacles_to_v4(vllm_config: Any) -> Iterator[str]:
 
 def _obstacles_to_our_attention(vllm_config: Any) -> Iterator[str]:
     given = f"with the {NAME} attention back end"
-    if (dtype := vllm_config.model_config.dtype) not in (torch.bfloat16, torch.float16):
+    dtype, cache = vllm_config.model_config.dtype, vllm_config.cache_config.cache_dtype
+    if dtype not in PLAIN_DTYPES.values():
         yield f"{given}, --dtype must be bfloat16 or float16, got {dtype}"
-    if (dtype := vllm_config.cache_config.cache_dtype) not in CACHE_DTYPES:
-        yield f"{given}, --kv-cache-dtype must be one of {', '.join(CACHE_DTYPES + PACKED_ALIASES)}, got {dtype}"
+    elif PLAIN_DTYPES.get(cache, dtype) != dtype:  # the kernels multiply the queries with the cache as it is
+        yield f"{given}, a 16-bit --kv-cache-dtype must be the model's {dtype}, got {cache}"
+    if cache not in CACHE_DTYPES:
+        yield f"{given}, --kv-cache-dtype must be one of {', '.join(CACHE_DTYPES + PACKED_ALIASES)}, got {cache}"
     if (size := vllm_config.parallel_config.prefill_context_parallel_size) > 1:
         yield f"{given}, --prefill-context-parallel-size must be 1, got {size}"
     if vllm_config.attention_config.hisparse_config is not None:

@@ -110,6 +110,7 @@ def test_a_known_architecture_with_another_way_of_selecting_is_refused(real, key
     ("section", "name", "value", "message"),
     [
         ("model", "dtype", torch.float32, "--dtype must be bfloat16 or float16, got torch.float32"),
+        ("cache", "cache_dtype", "float16", "must be the model's torch.bfloat16, got float16"),
         ("cache", "cache_dtype", "fp8_e5m2", "got fp8_e5m2"),
         ("cache", "cache_dtype", "nvfp4_ds_mla", "got nvfp4_ds_mla"),
         ("parallel", "prefill_context_parallel_size", 2, "--prefill-context-parallel-size must be 1, got 2"),
