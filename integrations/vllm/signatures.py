@@ -141,6 +141,7 @@ V32_LAYER: tuple[Seam, ...] = (
         f"{_MLA}.sparse_utils:triton_convert_req_index_to_global_index",
         "req_id block_table token_indices BLOCK_SIZE BLOCK_STRIDE_ROWS NUM_TOPK_TOKENS",
     ),
+    Called(f"{_MLA}.sparse_utils:align_blocks_to_rows", "spec"),
     Called(
         "v1.attention.ops.metadata:compute_token_to_req_indices", "query_start_loc out num_mapped_tokens num_tokens"
     ),

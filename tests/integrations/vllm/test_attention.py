@@ -40,7 +40,7 @@ def real(monkeypatch):
 class Layer:
     """With caches full of earlier tokens, and a gap after each block."""
 
-    def __init__(self, real, backend, cache_dtype):
+    def __init__(self, real, backend, cache_dtype, ranks=1):
         from vllm.config import set_current_vllm_config
         from vllm.models.deepseek_v32.attention import DeepseekV32Attention
         from vllm.utils.torch_utils import set_default_torch_dtype
@@ -49,7 +49,7 @@ class Layer:
         torch.manual_seed(0)
         sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": HEADS, "index_topk": TOPK}
         self.config = config = real.engine_config(dtype="bfloat16", hf_overrides=sizes)
-        config.cache_config.cache_dtype = cache_dtype
+        config.cache_config.cache_dtype, config.parallel_config.tensor_parallel_size = cache_dtype, ranks
         self.indices = torch.zeros((64, TOPK), dtype=torch.int32)
         with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
             self.layer = layer = DeepseekV32Attention(
@@ -98,7 +98,7 @@ class Layer:
             block_table_tensor=TABLE[: len(counts)],
             slot_mapping=slots,
         )
-        metadata = {name: builder.build(0, common) for name, builder in self.builders.items()}
+        self.metadata = metadata = {name: builder.build(0, common) for name, builder in self.builders.items()}
         forward, calls = self.layer.impl.forward_mqa, []
 
         def watched(q, *others):
@@ -135,6 +135,21 @@ class Layer:
             torch.testing.assert_close(out[token].double(), logits.softmax(-1) @ keys[:, :512], rtol=0.02, atol=0.02)
             if lse is not None:
                 torch.testing.assert_close(lse[token].double(), logits.logsumexp(-1), rtol=0, atol=0.01)
+
+
+@torch.inference_mode()
+def test_our_back_end_takes_every_ranks_heads_under_shardq(real, monkeypatch):
+    from vllm.model_executor.layers.attention import mla_attention
+
+    from dsa_indexer.integrations.vllm import seams
+    from dsa_indexer.integrations.vllm.cuda.attention import SparseBackend
+
+    monkeypatch.setattr(mla_attention, "allocate_shardq_buffers", mock.Mock())
+    monkeypatch.setattr(seams, "shard_options", lambda config: {})
+    model = Layer(real, SparseBackend, "auto", ranks=2)
+    layer, (q, _, _) = model.layer, model.run([1, 2], [200, 66])
+    exchanged = torch.cat((q, torch.randn_like(q)), 1)  # in one tensor, as the exchange leaves them
+    model.check(exchanged, *layer.impl.forward_mqa(exchanged, layer.kv_cache, model.metadata[layer.layer_name], layer))
 
 
 @pytest.mark.parametrize(("cache_dtype", "with_lse"), [("auto", False), ("fp8_ds_mla", True)])
