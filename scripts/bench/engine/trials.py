@@ -15,7 +15,7 @@ from dsa_indexer.scripts.support.random_model import VOCABULARY, RandomModel
 from dsa_indexer.scripts.support.verify import require
 
 SHORT, MEDIUM, LONG = 8 * K, 32 * K, 128 * K
-SHORT_PROMPTS, MEDIUM_PROMPTS = 5, 16
+SHORT_PROMPTS, MEDIUM_PROMPTS, LONG_PROMPTS = 5, 16, 2
 SHARERS, OWN_TAIL = 32, 2 * K
 STEP_TOKENS = 8 * K
 CACHED_TOKENS = MEDIUM_PROMPTS * MEDIUM * 21 // 20  # the largest batch, with room to decode
@@ -62,8 +62,8 @@ class Trials:
         first_token[size_name(MEDIUM)] = self._first_token_ms(medium[:-1])
         prefill = {size_name(MEDIUM): kernels.profile(lambda: len(self._generate(medium[-1:], 1)))}
         medium_decodes = self._decode_step(medium)
-        (long,) = self._prompts([LONG])
-        first_token[size_name(LONG)] = self._first_token_ms([long])
+        *earlier, long = self._prompts([LONG] * LONG_PROMPTS)
+        first_token[size_name(LONG)] = self._first_token_ms([*earlier, long])
         sharers = [long[:-OWN_TAIL] + tail for tail in self._prompts([OWN_TAIL] * SHARERS)]
         decode = {
             f"1 x {size_name(LONG)}": self._decode_step([long]),
@@ -83,13 +83,14 @@ class Trials:
         return [_finite(output.outputs[0]) for output in outputs]
 
     def _first_token_ms(self, prompts: list[Prompt]) -> float:
+        """The lower median, since the first prompt of a length may compile kernels or grow the allocator's pool."""
         times = []
         for prompt in prompts:
             torch.cuda.synchronize()
             start = time.perf_counter()
             self._generate([prompt], 1)
             times.append(time.perf_counter() - start)
-        return round(1e3 * statistics.median(times), 1)
+        return round(1e3 * statistics.median_low(times), 1)
 
     def _decode_step(self, prompts: list[Prompt], new_tokens: int = 0) -> dict[str, Any]:
         """Steps the engine itself, since with drafts a step is not a token.
