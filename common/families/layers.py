@@ -23,17 +23,29 @@ class _Selection(NamedTuple):
 
 
 class SparseLayer(_Selection):
-    """A layer whose attention reads indices. As a tuple it has three items, and `candidates_from` is not among them."""
+    """A layer whose attention reads indices. It unpacks and compares as three items, without `candidates_from`."""
 
-    candidates_from: int | None = None
-    """The source of candidate blocks, if that selection is the source's own or a later one."""
+    _candidates_from: int | None = None
 
     def __new__(
         cls, compress_ratio: int, indices_from: int, keys_from: int, candidates_from: int | None = None
     ) -> "SparseLayer":
         layer = super().__new__(cls, compress_ratio, indices_from, keys_from)
-        layer.candidates_from = candidates_from
+        layer._candidates_from = candidates_from
         return layer
+
+    @property
+    def candidates_from(self) -> int | None:
+        """The source of candidate blocks, if that selection is the source's own or a later one."""
+        return self._candidates_from
+
+    def _asdict(self) -> dict[str, Any]:
+        return {**super()._asdict(), "candidates_from": self.candidates_from}
+
+    def _replace(self, **changes: Any) -> "SparseLayer":
+        return type(self)(**{**self._asdict(), **changes})
+
+    __replace__ = _replace  # for `copy.replace`
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, candidates_from={self.candidates_from})"

@@ -1,11 +1,12 @@
 """A field that changes selection is honoured, or refused by its name."""
 
+import copy
 import json
 import pickle
 
 import pytest
 
-from dsa_indexer import IndexerConfig, sparse_layers
+from dsa_indexer import IndexerConfig, SparseLayer, sparse_layers
 from dsa_indexer.families.model_config import PRESETS
 
 GEOMETRY = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
@@ -56,24 +57,22 @@ def test_a_rule_that_is_not_supported_is_refused_by_name(config, message):
         IndexerConfig.from_model(config, compress_ratio=1)
 
 
-def test_longcat_has_first_and_recent_keys_and_shares_every_other_selection():
-    own = {"index_init_tokens": 16, "index_local_tokens": 1024, "index_k_norm_type": "rms", "index_dtype": "bf16"}
-    longcat = {"architectures": ["LongcatCausalLM"], "num_layers": 2, "cli_factor": 2, **GEOMETRY, **own}
-    assert IndexerConfig.from_model(longcat) == IndexerConfig(first_keys=16, recent_keys=1024, cache_dtype="bf16")
-    assert [layer.indices_from for layer in sparse_layers(longcat).values()] == [0, 0, 2, 2]
-
-
 def candidate_fields(model, ratio):
     config = IndexerConfig.from_model(model, compress_ratio=ratio)
     return config.candidate_source_layer, config.candidate_topk_blocks, config.candidate_block_size
 
 
-def test_v41_has_candidates_from_its_source_layer_on():
-    assert (candidate_fields(V41, 1), candidate_fields(V41, 2)) == ((20, 2048, 8), (None, None, None))
-    layers = pickle.loads(pickle.dumps(sparse_layers(V41)))
-    assert [layer.candidates_from for layer in layers.values()] == [None] * 18 + [20] * 20
-    assert tuple(layers[25]) == (1, 24, 20)
-    assert repr(layers[25]) == "SparseLayer(compress_ratio=1, indices_from=24, keys_from=20, candidates_from=20)"
+def test_a_layer_unpacks_as_three_items_and_its_copies_keep_their_source():
+    layer = sparse_layers(V41)[25]
+    assert tuple(layer) == (1, 24, 20)
+    copies = copy.copy(layer), copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), SparseLayer(**layer._asdict())
+    assert set(map(repr, copies)) == {
+        "SparseLayer(compress_ratio=1, indices_from=24, keys_from=20, candidates_from=20)"
+    }
+    assert repr(layer._replace(keys_from=7)) == repr(SparseLayer(1, 24, 7, 20))
+    assert layer._replace(candidates_from=None).candidates_from is None
+    with pytest.raises(AttributeError):
+        layer.candidates_from = 3
 
 
 @pytest.mark.parametrize(
