@@ -11,7 +11,7 @@ from dsa_indexer import Indexer, IndexerConfig
 from dsa_indexer.cuda import choice
 from dsa_indexer.scripts.check.family_cases import LONGCAT, SMALL_LONGCAT, SMALL_V41, V41, check_rules
 from dsa_indexer.scripts.support import timing
-from dsa_indexer.scripts.support.scene import PLAN_KINDS, Scene
+from dsa_indexer.scripts.support.scene import PLAN_KINDS, Scene, SharedBlocks
 from dsa_indexer.warmup import warm_up
 from tests.cuda_indexer.hopper import emulated_hopper
 from tests.support import backends
@@ -71,6 +71,20 @@ def test_blocks_and_candidates_get_a_sample_that_holds(make):
         indexer.runtime.budget.scratch.take().zero_()
         indexer.select(*inputs, **{role: blocks})
         assert not emulated_hopper.narrowed(), role
+
+
+@pytest.mark.parametrize("make", ON_CPU[1:] + ON_GPU, indirect=True)
+@pytest.mark.parametrize(("real", "small"), [(LONGCAT, SMALL_LONGCAT), (V41, SMALL_V41)], ids=["forced", "candidates"])
+def test_drafts_on_shared_pages_keep_the_rules(real, small, make):
+    fields, length = (real, 40000) if backends.ON_GPU else (small, 300)
+    indexer = make(**fields, num_speculative_tokens=1, max_model_len=length, max_num_batched_tokens=64)
+    shared = [SharedBlocks(range(3), length // 128)]
+    scene = Scene(indexer, [length, length - 71, fields["topk"] + 1], shared=shared)
+    scene.cache.keys.copy_(scene.random(*scene.cache.keys.shape))
+    scene.cache.scales.fill_(1)
+    indexer.runtime.budget.scratch.take().fill_(0x7F)  # any score that is read but was never written wins
+    for kind in ("host", "device"):
+        check_rules(scene, kind, [2, 1, 2])
 
 
 @on_gpu
