@@ -27,9 +27,6 @@ class Adapter:
             raise RuntimeError("the indexer must run once before a CUDA graph captures it")
         if self.indexer.backend == "cuda":
             warm_up(self.indexer, self._spare_cache(), progress=False)
-            # A graph's plan is made on the device, which the eager steps before its capture may never do.
-            zeros = torch.zeros(2, dtype=torch.int32, device=self.indexer.device)
-            self.indexer.plan_from_device(zeros, zeros[:1], zeros[None], num_tokens=1, max_query_len=1, max_seq_len=1)
             if self._cut_prefills is not None:  # it selects from a cache of our own layout
                 warm_up(self._cut_prefills.indexer, self.indexer.new_cache(2), progress=False)
         self._prepared = True
