@@ -110,6 +110,20 @@ def test_gradients_reach_a_layer_above_frozen_ones(family, trained):
     torch.testing.assert_close(gradients(enable(model)), gradients(disable(model)), rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_gradients_are_the_stock_ones(reentrant):
+    """A reentrant checkpoint first runs without autograd, so sparsely, and then hands those indices to dense layers."""
+    model, inputs = tiny("glm_moe_dsa").train().requires_grad_(True), batch("left")
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+    def gradient(model):
+        model.zero_grad()
+        model(**inputs, labels=inputs["input_ids"], use_cache=False).loss.backward()
+        return model.model.layers[0].self_attn.kv_b_proj.weight.grad
+
+    torch.testing.assert_close(gradient(enable(model)), gradient(disable(model)), rtol=0, atol=1e-5)
+
+
 def test_dropout_is_the_stock_one():
     model = build("deepseek_v32", attention_dropout=0.5).train()
 

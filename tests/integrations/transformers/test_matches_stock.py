@@ -107,6 +107,11 @@ def test_rejected_drafts_are_cropped(family):
 
 
 @every_family
+def test_chunked_prefill(family):
+    require_same(tiny(family, torch.bfloat16), lambda model: generate(model, batch("left"), prefill_chunk_size=20))
+
+
+@every_family
 @both_paths
 def test_a_cache_passes_between_stock_and_enabled(family, dtype):
     model, inputs = tiny(family, dtype), batch("left")
