@@ -3,8 +3,6 @@
 import argparse
 import functools
 import json
-import sys
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +13,7 @@ from dsa_indexer.latent_format import SCALE_GROUP, AttentionShape
 from dsa_indexer.scripts.bench import attention_peers, contest, serving
 from dsa_indexer.scripts.bench.attention_peers import PEERS, Inputs
 from dsa_indexer.scripts.bench.contest import OURS, Call, Result
+from dsa_indexer.scripts.bench.output import printer, table_row
 from dsa_indexer.scripts.bench.shapes import BUDGET_MB, K, size_name
 from dsa_indexer.scripts.support import options
 from dsa_indexer.scripts.support.environment import describe_environment
@@ -51,9 +50,9 @@ def run(args: argparse.Namespace) -> int:
     notes: list[str] = []
     modules = attention_peers.importable(indexer.device, notes)
     environment, method = describe_environment(indexer), serving.method(indexer)
-    show = functools.partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
+    show = printer(args)
     show(*(f"{key}: {value}" for key, value in environment.items()), f"method: {method}", sep="\n")
-    show("", _table_row("microseconds", "heads", (OURS, *modules)), sep="\n")
+    show("", table_row("microseconds", "heads", (OURS, *modules)), sep="\n")
     results = []
     for step in steps:
         torch.manual_seed(0)
@@ -62,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
             q = torch.randn(step.tokens, heads, SHAPE.width, device=indexer.device).bfloat16()
             inputs = Inputs(SHAPE._replace(num_heads=heads), q, latents, slots)
             results.append(result := _measure(indexer, step, inputs, modules, notes))
-            show(_table_row(step.name, heads, (result["microseconds"].get(name, "-") for name in (OURS, *modules))))
+            show(table_row(step.name, heads, (result["microseconds"].get(name, "-") for name in (OURS, *modules))))
     speedups = contest.speedups(results)
     show("", *contest.summary(notes, speedups), sep="\n")
     if args.json:
@@ -124,7 +123,3 @@ def _check(inputs: Inputs, out: torch.Tensor) -> None:
         expected, _ = reference.attend(shape, q[row].cpu(), selected)
         error = float(((out[row].cpu().double() - expected).norm(dim=1) / expected.norm(dim=1)).max())
         require(error <= TOLERANCE, f"a head of row {row} is {error:.1%} away from attention over its slots")
-
-
-def _table_row(shape: str, heads: object, cells: Iterable[object]) -> str:
-    return f"{shape:<24}{heads!s:>6}" + "".join(f"{cell!s:>16}" for cell in cells)

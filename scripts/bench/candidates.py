@@ -4,13 +4,12 @@ import argparse
 import dataclasses
 import functools
 import json
-import sys
-from collections.abc import Iterable
 
 import torch
 
 from dsa_indexer.scripts.bench import serving, shapes
 from dsa_indexer.scripts.bench.contest import Call, Result
+from dsa_indexer.scripts.bench.output import printer, table_row
 from dsa_indexer.scripts.bench.shapes import K
 from dsa_indexer.scripts.bench.workloads import Workload
 from dsa_indexer.scripts.support import options, verify
@@ -31,9 +30,9 @@ def run(args: argparse.Namespace) -> int:
             f"--only must be part of a shape's name in --suite, such as {every[0].name!r}; got {args.only!r}"
         )
     environment, method = describe_environment(probe), serving.method(probe)
-    show = functools.partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
+    show = printer(args)
     show(*(f"{key}: {value}" for key, value in environment.items()), f"method: {method}", sep="\n")
-    show("", _table_row("microseconds", "heads", LAYERS), sep="\n")
+    show("", table_row("microseconds", "heads", LAYERS), sep="\n")
     results: list[Result] = []
     for heads in args.heads or HEADS:
         for shape in chosen:
@@ -42,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
             )
             times = _measure(Workload(options.make_indexer(args, config), shape))
             results.append({"suite": "candidates", "shape": shape.name, "heads": heads, "microseconds": times})
-            show(_table_row(shape.name, heads, times.values()))
+            show(table_row(shape.name, heads, times.values()))
     if args.json:
         print(json.dumps({"environment": environment, "method": method, "results": results}, indent=2))
     return 0
@@ -83,7 +82,3 @@ def _check_row(work: Workload, row: int, blocks: torch.Tensor, selected: torch.T
     require(torch.isin(selected, positions).all(), f"row {row} selects a key that is no candidate")
     candidates = verify.Keys(keys.values[positions], keys.scales[positions])
     verify.check_random_row(*inputs, candidates, torch.searchsorted(positions, selected))
-
-
-def _table_row(shape: str, heads: object, cells: Iterable[object]) -> str:
-    return f"{shape:<24}{heads!s:>6}" + "".join(f"{cell!s:>16}" for cell in cells)

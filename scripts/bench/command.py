@@ -3,7 +3,6 @@
 import argparse
 import functools
 import json
-import sys
 from collections.abc import Iterable
 
 from dsa_indexer import Indexer
@@ -24,6 +23,7 @@ from dsa_indexer.scripts.bench.contenders import Contender
 from dsa_indexer.scripts.bench.contest import OURS, Result
 from dsa_indexer.scripts.bench.engine import suite as engine
 from dsa_indexer.scripts.bench.machine import Ceilings
+from dsa_indexer.scripts.bench.output import printer
 from dsa_indexer.scripts.bench.shapes import Shape
 from dsa_indexer.scripts.bench.workloads import Workload
 from dsa_indexer.scripts.support import options, pictures
@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
     chosen = _chosen_shapes(args, on_cpu=probe.device.type == "cpu")
     entrants, notes = contenders.available(probe)
     environment, method = describe_environment(probe), f"{serving.method(probe)}; {shapes.BUDGET_MB} MiB"
-    show = functools.partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
+    show = printer(args)
     show(*(f"{key}: {value}" for key, value in environment.items()), f"method: {method}", sep="\n")
     report: Result = {"environment": environment, "method": method, "notes": notes}
     if ceilings := machine.measure_ceilings(probe):

@@ -1,9 +1,7 @@
 """`bench --suite layer` and `--suite estimate`: runs them for each model, and prints their tables."""
 
 import argparse
-import functools
 import json
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +12,7 @@ from dsa_indexer.integrations.serving.route import ROUTES
 from dsa_indexer.integrations.serving.settings import CROSSOVER
 from dsa_indexer.scripts.bench import estimates, layer
 from dsa_indexer.scripts.bench.layer import BASELINE, Result
+from dsa_indexer.scripts.bench.output import printer
 from dsa_indexer.scripts.support import timing
 from dsa_indexer.scripts.support.environment import describe_environment
 from dsa_indexer.scripts.support.layers import MODELS
@@ -60,7 +59,7 @@ def run_layer(args: argparse.Namespace) -> int:
 
 
 def run_estimate(args: argparse.Namespace) -> int:
-    show, buckets = _printer(args), _chosen(layer.shapes(), args.only)
+    show, buckets = printer(args), _chosen(layer.shapes(), args.only)
     servers = {name: estimates.server(MODELS[name], args.chip.upper(), args.ranks) for name in args.model}
     show(f"These are estimates for one of {args.ranks} {args.chip.upper()} cards. None was measured.")
     report: dict[str, Any] = {"results": [], "limits": {}, "checks": estimates.cookbook_checks()}
@@ -86,12 +85,8 @@ def _chosen(buckets: dict[str, Bucket], text: str) -> dict[str, Bucket]:
     raise ValueError(f"--only must be part of a shape's name in --suite, such as {next(iter(buckets))!r}; got {text!r}")
 
 
-def _printer(args: argparse.Namespace, quiet: bool = False) -> Show:
-    return (
-        (lambda *_, **__: None)
-        if quiet
-        else functools.partial(print, file=sys.stderr if args.json else None, flush=True)
-    )
+def _printer(args: argparse.Namespace, quiet: bool) -> Show:
+    return (lambda *_, **__: None) if quiet else printer(args)
 
 
 def _times_row(result: Result) -> str:

@@ -1,7 +1,6 @@
 """Times vLLM's engine with and without the plugin, on random models."""
 
 import argparse
-import functools
 import json
 import os
 import sys
@@ -15,6 +14,7 @@ from dsa_indexer.dispatch import choose_device
 from dsa_indexer.scripts.bench.contest import OURS
 from dsa_indexer.scripts.bench.engine import processes, report
 from dsa_indexer.scripts.bench.engine.processes import Engine, EngineFailed, Report
+from dsa_indexer.scripts.bench.output import printer
 from dsa_indexer.scripts.support.failures import EXIT_CRASH, EXIT_WRONG_RESULT
 from dsa_indexer.scripts.support.random_model import RandomModel
 from dsa_indexer.scripts.support.verify import Mismatch
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--only must be part of a model's name: {' or '.join(MODELS)}; got {args.only!r}")
     gpu = find_gpu(args.device)
     versions = {**software_versions(), "device": gpu.name}
-    show = functools.partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
+    show = printer(args)
     show(*(f"{key}: {value}" for key, value in versions.items()), "", sep="\n")
 
     engines = [Engine(title, model, plugin) for title, model in models.items() for plugin in (False, True)]
