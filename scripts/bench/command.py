@@ -42,20 +42,31 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--heads",
         type=options.integer(*INTEGER_LIMITS["num_heads"]),
         nargs="+",
+        metavar="N",
         help="default: 64 32, for attention 8 16 128, and for candidates 32",
     )
     parser.add_argument(
         "--suite",
         choices=(*SUITES, *host_costs.SUITES, *LONE_SUITES),
         nargs="+",
-        help="default: those that time select, of which mixed needs --trace. planning and tracing time the host; "
+        metavar="NAME",
+        help=f"default: those that time select, which are {', '.join(SUITES)} (with --trace). "
+        "planning and tracing time the host; "
         "attention times SparseAttention, candidates V4.1's candidate blocks, "
         "and engine vLLM with and without the plugin; "
         "layer times a whole layer beside dense attention, and estimate gives Gaudi's estimated times for that",
     )
-    for_layers = "for layer and estimate (default: %(default)s)"
-    parser.add_argument("--model", choices=MODELS, nargs="+", default=list(MODELS), help=for_layers)
-    parser.add_argument("--ranks", type=options.integer(1, 128), default=8, metavar="N", help=for_layers)
+    parser.add_argument(
+        "--model",
+        choices=MODELS,
+        nargs="+",
+        default=list(MODELS),
+        metavar="NAME",
+        help=f"for layer and estimate: any of {', '.join(MODELS)} (default: all)",
+    )
+    parser.add_argument(
+        "--ranks", type=options.integer(1, 128), default=8, metavar="N", help="for layer and estimate (default: 8)"
+    )
     parser.add_argument("--chip", choices=("gaudi2", "gaudi3"), default="gaudi2", help="for estimate (default: gaudi2)")
     parser.add_argument(
         "--engine-args",
