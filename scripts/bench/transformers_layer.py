@@ -187,7 +187,8 @@ class Bench:
         return self._stock_cells[length]
 
     def _enabled(self, length: int, cache_dtype: str | None) -> tuple[Run, str]:
-        switch = functools.partial(enable, self.model, **({"cache_dtype": cache_dtype} if cache_dtype else {}))
+        overrides: dict[str, Any] = {"cache_dtype": cache_dtype} if cache_dtype else {}
+        switch = functools.partial(enable, self.model, **overrides)
         switch()
         prompt = self._prompt(length)
         with checking(self.model, cache_dtype or "bf16"):

@@ -48,7 +48,7 @@ def test_256_queries_over_65536_keys_fit_8_mib_and_64_chunks_leave_nothing_behin
 def test_other_gpus_are_dispatched_to_kernels_that_they_have(capability, path, monkeypatch):
     """cuda/test_offline_builds.py compiles those kernels for each."""
     target = pytest.importorskip("dsa_indexer.cuda.target")
-    monkeypatch.setattr(target, "describe", lambda device: target.for_capability(divmod(capability, 10), 64))
+    monkeypatch.setattr(target, "describe", lambda device, *_: target.for_capability(divmod(capability, 10), 64))
     reason = Indexer(IndexerConfig(), "cpu", "cuda").reason
     assert f"Triton kernels on sm_{capability}" in reason
     assert path in reason
