@@ -121,7 +121,7 @@ class Trial:
         pooled = request.offset + torch.arange(request.context + row + 1)
         if not dense:
             scores = self._weights[query] @ (self._index_q[query].float() @ self._keys.float().T).relu()
-            pooled = pooled[reference.top_positions(scores[pooled % KEYS], self._layer.indexer.config.topk)]
+            pooled = pooled[reference.selected_keys(self._layer.indexer.config, scores[pooled % KEYS])]
         nope, rope = (self._q[query].float() * (not uniform)).split((shape.nope_dim, shape.rope_dim), 1)
         q = torch.cat((torch.einsum("hn,hnl->hl", nope, self._w_uk.float()), rope), 1)
         attended, _ = reference.attend(shape.absorbed, q, self._latents[pooled % LATENTS])

@@ -162,7 +162,7 @@ class Scene:
         for row, (request, seen) in enumerate(rows):
             visible = verify.visible_keys(self.config, seen)
             require((scores[row, visible:] == -torch.inf).all(), f"row {row} has scores past its {visible} keys")
-            best = reference.top_positions(scores[row, :visible], self.config.topk)
+            best = reference.selected_keys(self.config, scores[row, :visible])
             require_row(indices[row], best.tolist(), f"row {row} of {visible} keys")
             own_slots = self.table[request, best // page_keys] * page_keys + best % page_keys
             require_row(slots[row], own_slots.tolist(), f"the slots of row {row}")

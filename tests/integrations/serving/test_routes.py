@@ -33,6 +33,8 @@ def random_layers(draw):
         "max_scratch_mb": rng.choice((0.2, 0.5, 8)),
         "max_model_len": rng.choice((150, 512)),
     }
+    if fields["topk"] > 1 and rng.random() < 0.3:
+        fields |= {"first_keys": 2, "recent_keys": 5}
     return Bucket(requests, width, blocks), fields
 
 

@@ -100,3 +100,9 @@ def test_check_notices_a_wrong_selection(case, monkeypatch):
     break_ties_to_the_right(monkeypatch)
     with pytest.raises(Mismatch, match="away from a plain computation"):
         case(Subject(lambda config: Indexer(config, "cpu")))
+
+
+@pytest.mark.parametrize("bucket", BUCKETS)
+def test_a_layer_with_first_and_recent_keys_passes(bucket):
+    layer = make_layer(first_keys=3, recent_keys=9)
+    assert self_test.find_fault(layer, bucket, trial.new_caches(layer, bucket), captured=False) is None
