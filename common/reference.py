@@ -28,6 +28,11 @@ def score(q: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor, key_scales
     return key_scales.double() * (weights.double()[:, None] * (q.double() @ keys.double().T).relu()).sum(0)
 
 
+def is_forced(positions: torch.Tensor, first: int, recent: int) -> torch.Tensor:
+    """Which of a row's visible positions, all given, are selected whatever they score."""
+    return (positions < first) | (positions >= len(positions) - recent)
+
+
 def top_positions(scores: torch.Tensor, topk: int, first: int = 0, recent: int = 0) -> torch.Tensor:
     """The best `topk` positions, ascending. Ties go to the lower position, and NaN is left out.
 
@@ -36,7 +41,7 @@ def top_positions(scores: torch.Tensor, topk: int, first: int = 0, recent: int =
     positions = torch.arange(len(scores), device=scores.device)
     if len(scores) <= topk:
         return positions
-    forced = (positions < first) | (positions >= len(scores) - recent)
+    forced = is_forced(positions, first, recent)
     others = positions[~forced & ~scores.isnan()]
     ranked = others[scores[others].argsort(descending=True, stable=True)]
     return torch.cat((positions[forced], ranked))[:topk].sort().values

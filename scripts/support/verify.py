@@ -89,8 +89,7 @@ def check_random_row(
         return
     scores, allowed = true_scores(indexer, q, weights, keys)
     allowed = allowed.clamp(max=RANDOM_ROW_TOLERANCE * scores.abs().max())
-    positions = torch.arange(visible)
-    forced = (positions < indexer.config.first_keys) | (positions >= visible - indexer.config.recent_keys)
+    forced = reference.is_forced(torch.arange(visible), indexer.config.first_keys, indexer.config.recent_keys)
     require(forced[chosen].sum() == forced.sum(), f"a first or recent key is left out of a row that sees {visible}")
     worst_chosen = (scores + allowed).masked_fill(forced, torch.inf)[chosen].min()
     best_left_out = (scores - allowed).index_fill(0, chosen, -torch.inf).max(0)
