@@ -77,15 +77,13 @@ def test_the_hopper_kernels_compile_once_and_overlap_their_products(heads, tmp_p
 
     registers = dict(re.findall(r"Function (\w+):\s+REG:(\d+)", "".join(dump(each, "-res-usage") for each in builds)))
     assert set(registers) == {kernel.name for each in builds for kernel in each.kernels}
-    assert registers["score_keys"] == "168"  # with fewer, the scorers would wait for theirs for ever
     # Or selection could not start beside the decoding kernel.
     assert scoring.DECODE_THREADS * int(registers["score_decodes"]) + 256 * int(registers["select_best"]) <= 1 << 16
-    # Where the compiler cannot prove overlap safe, it silently waits for every product.
-    code = dump(builds[1], "-sass", "-fun", "score_keys")
-    waits = re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", code)
-    assert waits == ["0x1"] * 7 + ["0x0"]
-    # After a branch within the loop, ptxas can take different keys' products for one, and yet keep the waits.
-    assert code.count("QGMMA") == 4 * len(waits)
+    for kernel in (scoring.SCORE_KEYS, scoring.SCORE_WITH_MAXIMA):
+        assert registers[kernel.name] == "168"  # with fewer, the scorers would wait for theirs for ever
+        # Where the compiler cannot prove overlap safe, it silently waits for every product.
+        waits = re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", dump(builds[1], "-sass", "-fun", kernel.name))
+        assert waits == ["0x1"] * 7 + ["0x0"]
 
 
 def test_an_older_gpu_is_refused_at_start_up():

@@ -287,7 +287,17 @@ DEVICE void sum_heads(const Keys& keys, int stage, float (&products)[2][32], flo
   }
 }
 
+// The runs of a group lie in lanes 4 apart. Scores that the token does not see count too, which only costs a read.
+DEVICE float group_maximum(float4 run) {
+  static_assert(SAMPLE_STRIDE == 16);
+  float most = fmaxf(fmaxf(run.x, run.y), fmaxf(run.z, run.w));
+#pragma unroll
+  for (int distance = 4; distance <= 8; distance *= 2) most = fmaxf(most, __shfl_xor_sync(ALL_LANES, most, distance));
+  return most;
+}
+
 // Writes those of a token's scores, from the warp's `key` on, that it sees.
+template <bool WITH_MAXIMA>
 DEVICE void write_scores(const Arguments& args, const Keys& keys, float (&sums)[2][4], float* out, int key, int seen) {
   if (Keys::RUNS == 1) {
     const bool odd = lane_index() % 2;
@@ -303,11 +313,14 @@ DEVICE void write_scores(const Arguments& args, const Keys& keys, float (&sums)[
     const float4 scales = keys.scales[run];
     const float (&own)[4] = sums[run];
     const float4 scores = {own[0] * scales.x, own[1] * scales.y, own[2] * scales.z, own[3] * scales.w};
-    store_run(out + start, scores, count - start, aligned, distance_to_sample(args, key + start));
+    const int to_sample = distance_to_sample(args, key + start);
+    store_run(out + start, scores, count - start, aligned, to_sample);
+    if (WITH_MAXIMA)
+      store_if(to_sample && count > start, out + start + to_sample + args.sample_to_maxima, group_maximum(scores));
   }
 }
 
-DEVICE void score(const Arguments& args, int warp) {
+template <bool WITH_MAXIMA> DEVICE void score(const Arguments& args, int warp) {
   const int token = lane_index() % 4 * 32 / HEADS;
   Ring ring;
   Keys keys = {};
@@ -332,7 +345,7 @@ DEVICE void score(const Arguments& args, int warp) {
     float sums[2][4] = {};
     int seen = 0;
     const auto write_tile = [&] {
-      write_scores(args, keys, sums, out, key, seen), out += TILE_TOKENS * args.out_stride;
+      write_scores<WITH_MAXIMA>(args, keys, sums, out, key, seen), out += TILE_TOKENS * args.out_stride;
     };
 #pragma unroll 1
     for (int row = job.first_row; row < job.stop_row; row += TILE_TOKENS) {
@@ -345,13 +358,7 @@ DEVICE void score(const Arguments& args, int warp) {
   }
 }
 
-}  // namespace scoring::general
-
-EXPORT_SHARED_SIZE(score_keys, scoring::general::Shared);
-
-KERNEL(scoring::GENERAL_THREADS) score_keys(const scoring::Arguments args) {
-  using namespace scoring;
-  using namespace general;
+template <bool WITH_MAXIMA> DEVICE void run(const Arguments& args) {
   if (threadIdx.x < STAGES) {
     shared().filled[threadIdx.x].init(33 * LOADER_WARPS);
     shared().emptied[threadIdx.x].init(SCORER_WARPS);
@@ -366,6 +373,15 @@ KERNEL(scoring::GENERAL_THREADS) score_keys(const scoring::Arguments args) {
     load(args);
   } else {
     setmaxnreg_inc<224>();  // with 216 they spill
-    score(args, warp);
+    score<WITH_MAXIMA>(args, warp);
   }
 }
+
+}  // namespace scoring::general
+
+EXPORT_SHARED_SIZE(score_keys, scoring::general::Shared);
+EXPORT_SHARED_SIZE(score_with_maxima, scoring::general::Shared);
+
+KERNEL(scoring::GENERAL_THREADS) score_keys(const scoring::Arguments args) { scoring::general::run<false>(args); }
+
+KERNEL(scoring::GENERAL_THREADS) score_with_maxima(const scoring::Arguments args) { scoring::general::run<true>(args); }

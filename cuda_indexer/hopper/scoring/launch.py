@@ -46,10 +46,12 @@ class Arguments(NamedTuple):
     stop_key: Int32
     unscored: Int32  # rows that see no more keys than this are passed over
     sample_start: Int32  # from a row's first score; 0 if no sample is wanted
+    sample_to_maxima: Int32  # for SCORE_WITH_MAXIMA, which writes the best score of each sampled one's group there
     blocks: Int32  # that the jobs are dealt to
 
 
 SCORE_KEYS = Kernel("score_keys", Arguments)
+SCORE_WITH_MAXIMA = Kernel("score_with_maxima", Arguments)
 # With all the shared memory, selection's blocks can start beside this kernel's and wait there.
 SCORE_DECODES = Kernel("score_decodes", Arguments, full_carveout=True)
 LIST_JOBS = Kernel("list_jobs", Arguments)
@@ -68,7 +70,7 @@ def build(heads: int) -> Build:
         "JOB_WORDS": JOB_WORDS,
         "SAMPLE_STRIDE": SAMPLE_STRIDE,
     }
-    return Build("scoring", constants, (SCORE_KEYS, SCORE_DECODES, LIST_JOBS))
+    return Build("scoring", constants, (SCORE_KEYS, SCORE_WITH_MAXIMA, SCORE_DECODES, LIST_JOBS))
 
 
 class Piece(NamedTuple):
@@ -88,6 +90,7 @@ class Window(NamedTuple):
     out: int
     out_stride: int
     sample_start: int
+    sample_to_maxima: int = 0  # or 0, if no maxima are wanted
 
 
 class Scorer:
@@ -141,15 +144,19 @@ class Scorer:
         queries: tuple[int, int],
         window: Window,
         listed: dict[int, torch.Tensor],
-    ) -> None:
-        """`queries` come from the `Quantizer`. `listed` has the jobs that hold for `window`, by their first row."""
+    ) -> int:
+        """Returns how many of the first rows went to the decode kernel, which writes no maxima.
+
+        `queries` come from the `Quantizer`. `listed` has the jobs that hold for `window`, by their first row.
+        """
         table, pages, scales = step.block_table, step.keys, step.scales
         assert scales is not None
         key_address, scale_address = pages.data_ptr(), scales.data_ptr()
         key_stride, scale_stride = pages.stride()[0], scales.stride()[0]
         streams = self.streams and (key_address | scale_address | key_stride | 4 * scale_stride) % 16 == 0
         (q, weights), (requests, width), first_row = queries, table.shape, launch.first_row
-        first_key, stop_key, unscored, out, out_stride, sample_start = window
+        first_key, stop_key, unscored, out, out_stride, sample_start, sample_to_maxima = window
+        decoded = 0
         for row, rows, decodes in self._pieces(launch, streams):
             offset, jobs = 4 * (first_row + row), listed.get(first_row + row, self._unplanned_jobs)
             arguments = Arguments(
@@ -175,14 +182,17 @@ class Scorer:
                 stop_key,
                 unscored,
                 sample_start,
+                sample_to_maxima,
                 self._blocks,
             )
             if not decodes:
-                launcher.launch(SCORE_KEYS, self._general_grid, arguments)
+                launcher.launch(SCORE_WITH_MAXIMA if sample_to_maxima else SCORE_KEYS, self._general_grid, arguments)
                 continue
             if jobs is self._unplanned_jobs:
                 launcher.launch(LIST_JOBS, Grid(1, 1, DECODE_THREADS), arguments)
             launcher.launch(SCORE_DECODES, self._decode_grid, arguments)
+            decoded += rows
+        return decoded
 
     def _cut(self, launch: Launch, streams: bool) -> tuple[Piece, ...]:
         """Decodes get their own kernel if they all precede the prefills, as in a server's step."""

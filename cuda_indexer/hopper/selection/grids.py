@@ -10,6 +10,7 @@ from dsa_indexer.intmath import ceil_div, round_up
 CLUSTER_SIZES = (MOST_BLOCKS, 4, 2)
 WIDEST_WINDOW = 1 << 20  # its bitmap fits shared memory
 ALWAYS_HELD = LEAST_THREADS // 32 * SPAN  # a row this short fits any block's registers, and needs no sample
+MAXIMA_FROM = 24  # keys for each one selected; with fewer, too many groups hold a candidate for maxima to pay
 LEAST_PART = 1 << 12  # of a row, for a block of a cluster
 # The widest windows for blocks of 256 and 512 threads. Small blocks hide each other's barriers, and those of 256 can
 # start beside the decoding kernel's; but each block counts the row's whole sample.
@@ -28,8 +29,12 @@ class HopperSelector:
         return min(keys, WIDEST_WINDOW)
 
     def segment_words(self, window: int) -> int:
-        """The sample: of the carried scores, and then of the window's."""
-        return (self.depth + round_up(window, 64)) // SAMPLE_STRIDE
+        """The sample, of the carried scores and then of the window's. The maxima of the window's groups follow."""
+        return (self.depth + round_up(window, 64)) // SAMPLE_STRIDE + self.maxima_words(window)
+
+    def maxima_words(self, window: int) -> int:
+        """0 where selection reads every score."""
+        return round_up(window, 64) // SAMPLE_STRIDE if window > max(MAXIMA_FROM * self.topk, ALWAYS_HELD) else 0
 
     def list_words(self, keys: int, window: int) -> int:
         return 2 * self.depth if keys > window else 0

@@ -29,9 +29,12 @@ class Arguments(NamedTuple):
     scores_out: Annotated[int, "float*"]  # these three are for SELECT_WITH_SCORES alone
     scores_out_row_stride: Int64
     scores_out_column_stride: Int64
+    sample_to_maxima: Int32 = 0  # these two are for SELECT_BY_MAXIMA alone
+    first_row_with_maxima: Int32 = 0
 
 
 SELECT_BEST = Kernel("select_best", Arguments)
+SELECT_BY_MAXIMA = Kernel("select_by_maxima", Arguments)
 SELECT_WITH_SCORES = Kernel("select_with_scores", Arguments)
 
 BUILD = Build(
@@ -44,5 +47,5 @@ BUILD = Build(
         "LEAST_THREADS": LEAST_THREADS,
         "MOST_THREADS": MOST_THREADS,
     },
-    (SELECT_BEST, SELECT_WITH_SCORES),
+    (SELECT_BEST, SELECT_BY_MAXIMA, SELECT_WITH_SCORES),
 )

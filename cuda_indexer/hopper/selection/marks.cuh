@@ -35,16 +35,25 @@ DEVICE void list_scores(Scores scores, int line, uint32_t bits) {
 }
 
 // Marks the scores above `range`. `span` holds the warp's first already, which are its only ones if the row is HELD.
-template <bool HELD> DEVICE void sweep(Span& span, Scores scores, Range range, Inside treatment) {
+// BY_MAXIMA, it does not read the later groups that lie wholly below the range.
+template <bool HELD, bool BY_MAXIMA = false>
+DEVICE void sweep(Span& span, Scores scores, Range range, Inside treatment, Maxima maxima = {}) {
   const float low = from_ordinal(range.low), high = from_ordinal(range.high);
   int above_count = 0;
+  float2 next_maxima = {};  // a span ahead, or each span would wait for memory twice
+  if (BY_MAXIMA) next_maxima = maxima.of_line(scores, 32 * threadIdx.x + held_scores());
 #pragma unroll 1
   for (int first = warp_index() * SPAN; first < scores.count;) {
     const int line = first + 32 * lane_index();
     const uint32_t above = span.flags([&](float value) { return value > high; }) & real_bits(scores, line);
     const uint32_t inside = span.flags([&](float value) { return value >= low; }) & real_bits(scores, line) & ~above;
     first += held_scores();
-    if (!HELD && first < scores.count) span.load(scores, first);
+    if (BY_MAXIMA && first < scores.count) {
+      span.load_reaching(scores, first, next_maxima, low);
+      next_maxima = maxima.of_line(scores, line + 2 * held_scores());
+    } else if (!HELD && first < scores.count) {
+      span.load(scores, first);
+    }
     bitmap()[uint32_t(line) / 32] = above;
     above_count += __popc(above);
     if (treatment == Inside::COUNTED) {

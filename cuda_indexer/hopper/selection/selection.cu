@@ -45,6 +45,12 @@ DEVICE Sample scorers_sample(const Arguments& args, const Part& part) {
           LIST * 7 / 8 / SAMPLE_STRIDE};
 }
 
+DEVICE Maxima scorers_maxima(const Arguments& args, const Part& part) {
+  const float* window = part.row.values + part.carried + args.sample_start + args.sample_to_maxima;
+  const int first_known = own_row() < args.first_row_with_maxima ? part.own.count : part.carried - part.start;
+  return {window + (part.start - part.carried) / SAMPLE_STRIDE, first_known};
+}
+
 // A range that should hold the cut-off, with the sample's counts. `span` receives the warp's first of the block's part.
 template <bool HELD> DEVICE Range guess(const Sample& sample, const Part& part, Span& span) {
   // A warp's spans of the sample are adjacent, so that the warps' first ones cover the row between them.
@@ -117,7 +123,8 @@ struct Progress {
 };
 
 // Sets the bits of the row's best `topk` that lie in the block's part, or says how far it got.
-template <bool HELD> DEVICE bool mark_by_guess(const Arguments& args, const Part& part, Progress& progress) {
+template <bool HELD, bool BY_MAXIMA>
+DEVICE bool mark_by_guess(const Arguments& args, const Part& part, Progress& progress) {
   const int topk = args.topk;
   const Sample sample = HELD ? whole_row(args, part) : scorers_sample(args, part);
   if (threadIdx.x == 0) shared().tally = {};
@@ -125,7 +132,7 @@ template <bool HELD> DEVICE bool mark_by_guess(const Arguments& args, const Part
   Range range = guess<HELD>(sample, part, span);
   if (range.inside > sample.most_inside) return false;
 
-  sweep<HELD>(span, part.own, range, Inside::LISTED);
+  sweep<HELD, BY_MAXIMA>(span, part.own, range, Inside::LISTED, scorers_maxima(args, part));
   clear_bins();
   const Tally tally = pool_lists(part.list, part.blocks);
   if (tally.above >= topk || tally.above + tally.inside < topk) return false;
@@ -178,16 +185,16 @@ template <bool WITH_SCORES> DEVICE_CALL void finish_by_radix(const Arguments& ar
 }
 
 // A row that is HELD in one block's registers gets code of its own, which is half as long.
-template <bool HELD, bool WITH_SCORES> DEVICE void select_row(const Arguments& args, Part part) {
+template <bool HELD, bool WITH_SCORES, bool BY_MAXIMA = false> DEVICE void select_row(const Arguments& args, Part part) {
   if (HELD) part.own = part.row, part.blocks = 1, part.start = 0, part.list = shared().values;
   Progress progress = {};
-  if (!mark_by_guess<HELD>(args, part, progress)) return finish_by_radix<WITH_SCORES>(args, progress);
+  if (!mark_by_guess<HELD, BY_MAXIMA>(args, part, progress)) return finish_by_radix<WITH_SCORES>(args, progress);
   const int count = HELD ? list_densely_marked(part.own.count) : list_marked(part.own.count);
   __syncthreads();
   write_listed<WITH_SCORES>(args, part, count, {part.blocks > 1 ? shared().earlier.above : 0, args.topk});
 }
 
-template <bool WITH_SCORES> DEVICE void select(const Arguments& args) {
+template <bool WITH_SCORES, bool BY_MAXIMA = false> DEVICE void select(const Arguments& args) {
   // After a scorer, which has itself waited for whatever came before, only the scores are still to come.
   if (args.stop_key <= args.topk || args.visible_is_new) pdl_wait_and_trigger();
   const int seen = args.visible[own_row()];
@@ -199,16 +206,21 @@ template <bool WITH_SCORES> DEVICE void select(const Arguments& args) {
   const Part part(args, seen);
   if (blockIdx.y >= part.blocks) return;
   if (part.row.count <= held_scores()) select_row<true, WITH_SCORES>(args, part);
-  else select_row<false, WITH_SCORES>(args, part);
+  else select_row<false, WITH_SCORES, BY_MAXIMA>(args, part);
 }
 
 }  // namespace selection
 
 EXPORT_SHARED_SIZE(select_best, selection::Shared);
+EXPORT_SHARED_SIZE(select_by_maxima, selection::Shared);
 EXPORT_SHARED_SIZE(select_with_scores, selection::Shared);
 
 KERNEL(selection::MOST_THREADS) select_best(const __grid_constant__ selection::Arguments args) {
   selection::select<false>(args);
+}
+
+KERNEL(selection::MOST_THREADS) select_by_maxima(const __grid_constant__ selection::Arguments args) {
+  selection::select<false, true>(args);
 }
 
 // A kernel of its own, so that a caller who wants no scores pays nothing for them.

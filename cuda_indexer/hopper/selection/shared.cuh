@@ -20,6 +20,20 @@ struct Scores {
   int count;
 };
 
+// For each group of SAMPLE_STRIDE scores, a number that none of them exceeds.
+struct Maxima {
+  const float* values;
+  int first_known;  // of the scores; earlier ones have no maxima
+
+  // A row's scores may be read to the end of their last line.
+  DEVICE float2 of_line(Scores scores, int line) const {
+    static_assert(2 * SAMPLE_STRIDE == 32);
+    const float bound = __int_as_float(line < scores.count ? INFINITE : NOT_A_NUMBER);
+    if (line < first_known || line >= scores.count) return {bound, bound};
+    return *reinterpret_cast<const float2*>(values + uint32_t(line) / SAMPLE_STRIDE);
+  }
+};
+
 // The ordinals, or the bins, from `low` to `high`, with how many scores lie above and inside them.
 struct alignas(16) Range {
   int low = -INFINITE, high = INFINITE, above = 0, inside = 0;
@@ -102,6 +116,21 @@ struct Span {
     };
     if (first + SPAN <= scores.count) load_lines(true);
     else load_lines(false);
+  }
+
+  // As `load`, with NaN in the groups whose maxima lie below `low`. Lane i brings the two of line i.
+  DEVICE void load_reaching(Scores scores, int first, float2 maxima, float low) {
+    const uint32_t even = __ballot_sync(ALL_LANES, maxima.x >= low), odd = __ballot_sync(ALL_LANES, maxima.y >= low);
+    const uint32_t wanted = (lane_index() & 4 ? odd : even) >> (lane_index() & 24);
+    const float4* source = reinterpret_cast<const float4*>(opaque(scores.values + lane_start(first)));
+#pragma unroll
+    for (int line = 0; line < 8; ++line) {
+      const float nan = __int_as_float(NOT_A_NUMBER);
+      float4 four = {nan, nan, nan, nan};
+      if (wanted >> line & 1) four = source[8 * line];
+      values[4 * line] = four.x, values[4 * line + 1] = four.y;
+      values[4 * line + 2] = four.z, values[4 * line + 3] = four.w;
+    }
   }
 
   DEVICE void blank_stale_scores(Scores scores, int first) {

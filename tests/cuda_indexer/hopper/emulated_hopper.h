@@ -22,6 +22,9 @@
 #define KERNEL(threads) extern "C" void
 #define KERNEL_WITHIN(registers) extern "C" void
 
+struct alignas(8) float2 {
+  float x, y;
+};
 struct alignas(16) float4 {
   float x, y, z, w;
 };
@@ -325,6 +328,9 @@ inline void store_run(float* out, float4 values, int count, bool aligned, int to
   if (aligned && count >= 4) *reinterpret_cast<float4*>(out) = values;
   else if (count > 0) __builtin_memcpy(out, &values, 4 * (count < 4 ? count : 4));
   if (to_copy && count > 0) out[to_copy] = values.x;
+}
+inline void store_if(bool wanted, float* out, float value) {
+  if (wanted) *out = value;
 }
 inline float relu(float value) { return value <= 0 ? 0 : value; }
 inline float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }

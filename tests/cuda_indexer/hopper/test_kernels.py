@@ -97,12 +97,12 @@ PATTERNS = [
 ]
 
 
-def select_directly(device, scores, lengths, topk, window, blocks, threads, with_scores=False):
+def select_directly(device, scores, lengths, topk, window, blocks, threads, kernel=selection.SELECT_BEST):
     pipeline = hopper(device, topk=topk)._backend._pipeline
     depth = grids.HopperSelector(topk).depth if len(scores) > window else 0
     stride = selection.SAMPLE_STRIDE
-    sample_start = round_up(window, 64) + depth // stride
-    space = torch.full((len(lengths), 2 * depth + sample_start + round_up(window, 64) // stride), 1e30, device=device)
+    sample_start, groups = round_up(window, 64) + depth // stride, round_up(window, 64) // stride
+    space = torch.full((len(lengths), 2 * depth + sample_start + 2 * groups), 1e30, device=device)
     visible = torch.tensor(lengths, dtype=torch.int32, device=device)
     out = torch.full((len(lengths), topk), -2, dtype=torch.int32, device=device)
     best = torch.full(out.shape, 7.0, device=device)
@@ -112,19 +112,22 @@ def select_directly(device, scores, lengths, topk, window, blocks, threads, with
         part = scores[first : first + window]
         space[:, 2 * depth : 2 * depth + len(part)] = part
         space[:, 2 * depth + sample_start :][:, : len(part[::stride])] = part[::stride]
+        padded = torch.cat((part, torch.full((groups * stride - len(part),), torch.nan)))
+        space[:, -groups:] = padded.masked_fill(padded.isnan(), -torch.inf).view(groups, stride).amax(1)
         with launcher:
             addresses = space[:, 2 * depth :].data_ptr(), visible.data_ptr(), out.data_ptr()
             sizes = first, first + len(part), topk, depth, bitmap_words, sample_start, len(scores), False
             arguments = (*addresses, space.stride(0), *out.stride(), *sizes, best.data_ptr(), *best.stride())
-            launcher.launch(selection.SELECT_WITH_SCORES if with_scores else selection.SELECT_BEST, grid, arguments)
-    if with_scores:
+            launcher.launch(kernel, grid, selection.Arguments(*arguments, sample_to_maxima=groups))
+    if kernel is selection.SELECT_WITH_SCORES:
         expected = scores[out.cpu().clamp(min=0)].masked_fill(out.cpu() < 0, -torch.inf)
         assert torch.equal(best.cpu().view(torch.int32), expected.view(torch.int32))
     return out.cpu()
 
 
+@pytest.mark.parametrize("kernel", [selection.SELECT_BEST, selection.SELECT_BY_MAXIMA], ids=lambda each: each.name)
 @pytest.mark.parametrize("pattern", PATTERNS)
-def test_selection_in_every_size_of_block_cluster_and_window(pattern, device):
+def test_selection_in_every_size_of_block_cluster_and_window(pattern, kernel, device):
     cases = [
         (2048, 5001, 5001, 1, 256),
         (2048, 40003, 40003, 1, 512),
@@ -141,7 +144,7 @@ def test_selection_in_every_size_of_block_cluster_and_window(pattern, device):
     for topk, keys, *shape in cases:
         scores = scores_like(pattern, keys)
         lengths = [keys, keys // 5] if device == "cpu" else [keys, keys // 5, topk + 1, topk, 0, *[keys] * 40]
-        out = select_directly(device, scores, lengths, topk, *shape)
+        out = select_directly(device, scores, lengths, topk, *shape, kernel)
         for row, length in enumerate(lengths[:5]):
             expected = reference.top_positions(scores[:length], topk).tolist()
             assert out[row].tolist() == expected + [-1] * (topk - len(expected)), (topk, keys, shape, row)
@@ -157,14 +160,14 @@ def test_selection_of_mixed_patterns(device):
         more=st.one_of(st.integers(1, 9), st.integers(1, 50 * K)),
         windows=st.integers(1, 3),
         blocks=st.sampled_from([1, 2, 8]),
-        with_scores=st.booleans(),
+        kernel=st.sampled_from(selection.BUILD.kernels),
     )
-    def check(patterns, period, topk, more, windows, blocks, with_scores):
+    def check(patterns, period, topk, more, windows, blocks, kernel):
         keys = topk + more
         scores = torch.where(torch.arange(keys) % period < period / 8, *(scores_like(each, keys) for each in patterns))
         window = min(keys, round_up(keys // windows + 1, K))
         expected = reference.top_positions(scores, topk).tolist()
-        row, _ = select_directly(device, scores, [keys, topk - 1], topk, window, blocks, 256, with_scores).tolist()
+        row, _ = select_directly(device, scores, [keys, topk - 1], topk, window, blocks, 256, kernel).tolist()
         assert row == expected + [-1] * (topk - len(expected))
 
     check()
@@ -198,6 +201,17 @@ def test_the_scorers_write_a_sample_that_holds(heads, rows, budget, device):
     indices = indexer.select(plan, q, weights, scene.cache)
     assert not emulated_hopper.narrowed()
     scene.check(plan, [rows], q, weights, indices)
+
+
+@pytest.mark.parametrize("heads", scoring.HEAD_COUNTS)
+def test_maxima_serve_a_prefill_beside_decodes_that_have_none(heads, device):
+    indexer = hopper(device, num_heads=heads, topk=300, max_model_len=20 * K)
+    scene, query_lens = Scene(indexer, [9001, 19 * K + 3]).fill(), [1, 18]
+    plan, (q, weights) = scene.plan("host", query_lens), scene.queries(sum(query_lens))
+    indexer.runtime.budget.scratch.take().fill_(0xFF)  # NaN, as which a missing maximum would hide its group
+    indices = indexer.select(plan, q, weights, scene.cache)
+    assert device == "cuda" or not emulated_hopper.narrowed()
+    scene.check(plan, query_lens, q, weights, indices)
 
 
 @pytest.fixture(scope="module")

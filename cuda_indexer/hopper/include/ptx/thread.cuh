@@ -41,3 +41,10 @@ DEVICE void store_run(float* out, float4 values, int count, bool aligned, int to
       "l"(out + to_copy), "r"(to_copy ? count : 0)
       : "memory");
 }
+
+// Without a branch, as `store_run`.
+DEVICE void store_if(bool wanted, float* out, float value) {
+  asm volatile("{ .reg .pred wanted; setp.ne.s32 wanted, %2, 0; @wanted st.global.f32 [%0], %1; }" ::"l"(out),
+               "f"(value), "r"(int(wanted))
+               : "memory");
+}
