@@ -83,15 +83,21 @@ class Pipeline(ABC, Generic[AnySelector]):
     detail: str
 
     def __init__(
-        self, config: IndexerConfig, device: torch.device, make_selector: Callable[[int], AnySelector], budget: Budget
+        self,
+        config: IndexerConfig,
+        device: torch.device,
+        make_selector: Callable[[int], AnySelector],
+        budget: Budget,
+        scorer_bytes: int = 0,
     ) -> None:
+        """`scorer_bytes` is what a scorer takes for each row, after the chunk's weights."""
         self.config, self.device = config, device
         # The places that first keys, recent keys and the newest block leave to selection.
         self.ranked_keys = config.topk - config.first_keys - config.recent_keys
         self.ranked_blocks = (config.candidate_topk_blocks or 1) - 1
         self._selector = make_selector(max(self.ranked_keys, 1))
         self._block_selector = make_selector(max(self.ranked_blocks, 1)) if config.candidate_topk_blocks else None
-        self.scheduler = Scheduler(config, self._selector, budget, self._block_selector)
+        self.scheduler = Scheduler(config, self._selector, budget, self._block_selector, scorer_bytes)
         self._scratch = budget.scratch
         self._spaces: dict[Launch, Space] = {}
         budget.hold(self.scheduler.capacity)

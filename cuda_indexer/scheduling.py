@@ -72,15 +72,16 @@ class Scheduler:
         selector: SelectionNeeds,
         budget: Budget,
         block_selector: SelectionNeeds | None = None,
+        scorer_bytes: int = 0,
     ) -> None:
-        """`block_selector` ranks a source layer's candidate blocks."""
+        """`block_selector` ranks a source layer's candidate blocks. `scorer_bytes` count with a row's weights."""
         self._config = config
         self._selector, self._block_selector = selector, block_selector
         self._block_size = config.candidate_block_size or 1
         self._aside_bytes = round_up(4 * config.topk, 16) if config.first_keys or config.recent_keys else 0
         self._count_bytes = 16 if self._aside_bytes or block_selector is not None else 0
         self._q_bytes = round_up(config.num_heads * config.head_dim * config.key_format.dtype.itemsize, 16)
-        self._weight_bytes = round_up(4 * config.num_heads, 16)
+        self._weight_bytes = round_up(4 * config.num_heads, 16) + scorer_bytes
         longest = max(max_keys(config), 1)
         least = sum(self.row_bytes(longest + WINDOW_ALIGNMENT, WINDOW_ALIGNMENT))
         if budget.bytes < least:

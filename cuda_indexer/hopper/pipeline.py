@@ -10,7 +10,7 @@ from dsa_indexer.budget import Budget
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.cuda.hopper.quantization.launch import Quantizer
 from dsa_indexer.cuda.hopper.runtime.build import Grid
-from dsa_indexer.cuda.hopper.scoring.launch import Scorer, Window
+from dsa_indexer.cuda.hopper.scoring.launch import Scorer, Window, share_bytes
 from dsa_indexer.cuda.hopper.selection import grids
 from dsa_indexer.cuda.hopper.selection import launch as selection
 from dsa_indexer.cuda.hopper.selection.grids import HopperSelector
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 class HopperPipeline(Pipeline[HopperSelector]):
     def __init__(self, config: IndexerConfig, device: torch.device, target: Target, budget: Budget) -> None:
-        super().__init__(config, device, HopperSelector, budget)
+        super().__init__(config, device, HopperSelector, budget, share_bytes(config))
         self.detail = f"Hopper kernels on {target.name}, FP8 tensor cores"
         self._multiprocessors = target.multiprocessors
         self._quantizer, self.scorer = Quantizer(config), Scorer(config, device, target.multiprocessors)
@@ -83,7 +83,7 @@ class HopperPipeline(Pipeline[HopperSelector]):
                     span, decoded = (first_key, min(first_key + window, keys)), 0
                     if scored:  # directly before selection, which then reads `visible` without waiting
                         own = Window(*span, unscored, scores, stride, sample_start, to_maxima)
-                        decoded = self.scorer.score(launcher, step, launch, queries, own, listed)
+                        decoded = self.scorer.score(launcher, step, launch, queries, space, own, listed)
                     arguments = selection.Arguments(
                         scores,
                         step.visible.data_ptr() + 4 * first_row,
@@ -119,7 +119,7 @@ class HopperPipeline(Pipeline[HopperSelector]):
                     rows, own_out = stop_row - first_row, out[first_row].data_ptr()
                     queries = self._quantizer.queries(launcher, step.q, step.weights, first_row, rows, scratch)
                     self.scorer.score(
-                        launcher, step, launch, queries, Window(0, keys, 0, own_out, out.stride(0), 0), {}
+                        launcher, step, launch, queries, scratch, Window(0, keys, 0, own_out, out.stride(0), 0), {}
                     )
 
     def queries(self, launch: Launch, step: Operands, space: Space) -> tuple[torch.Tensor, torch.Tensor]:
@@ -139,11 +139,12 @@ class HopperPipeline(Pipeline[HopperSelector]):
                 yield launch, space, range(launch.keys)
                 continue
             q, weights = self.queries(launch, step, space)
+            queries = q.data_ptr(), weights.data_ptr()
             target = space.keys.scores.data_ptr(), space.keys.scores.stride(0), space.keys.sample_start
             for keys in launch.windows():
                 window = Window(keys.start, keys.stop, unscored, *target)
                 with launcher:
-                    self.scorer.score(launcher, step, launch, (q.data_ptr(), weights.data_ptr()), window, listed)
+                    self.scorer.score(launcher, step, launch, queries, space.q.data_ptr(), window, listed)
                 yield launch, space, keys
 
     @functools.cached_property

@@ -79,11 +79,13 @@ def test_the_hopper_kernels_compile_once_and_overlap_their_products(heads, tmp_p
     assert set(registers) == {kernel.name for each in builds for kernel in each.kernels}
     # Or selection could not start beside the decoding kernel.
     assert scoring.DECODE_THREADS * int(registers["score_decodes"]) + 256 * int(registers["select_best"]) <= 1 << 16
-    for kernel in (scoring.SCORE_KEYS, scoring.SCORE_WITH_MAXIMA):
+    for (by_shares, _), kernel in scoring.GENERAL_KERNELS.items():
         assert registers[kernel.name] == "168"  # with fewer, the scorers would wait for theirs for ever
         # Where the compiler cannot prove overlap safe, it silently waits for every product.
-        waits = re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", dump(builds[1], "-sass", "-fun", kernel.name))
-        assert waits == ["0x1"] * 7 + ["0x0"]
+        code = dump(builds[1], "-sass", "-fun", kernel.name)
+        waits = re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", code)
+        assert waits == (["0x1"] * 7 + ["0x0"]) * (1 + by_shares)
+        assert code.count("QGMMA") == 4 * len(waits)  # ptxas can merge the products of different keys
 
 
 def test_an_older_gpu_is_refused_at_start_up():

@@ -15,6 +15,7 @@
 #include "include/warps.cuh"
 #include "scoring/launch.cuh"  // generated from launch.py
 #include "scoring/rows.cuh"
+#include "scoring/shares.cuh"
 
 namespace scoring::general {
 
@@ -27,7 +28,9 @@ constexpr int GROUP_ROWS = 128;
 // The blocks share out 8 MiB of queries at a time, which stay in the L2 cache while every key goes by.
 constexpr int ROUND_GROUPS = (8 << 20) / (GROUP_ROWS * HEADS * DIM);
 constexpr int LOAD_COST = 3;      // reading a block of keys takes as long as scoring this many tiles
-constexpr int WEIGHT_PITCH = 36;  // 32 weights a lane, staggered across the banks
+constexpr int TILE_SHARES = STAGE_VECTORS / SHARE_HEADS;
+constexpr int WEIGHT_PITCH = sizeof(Factors) / 4;
+static_assert(WEIGHT_PITCH % 32 == 4, "it staggers the lanes' weights across the banks");
 static_assert(GENERAL_THREADS == 32 * (SCORER_WARPS + LOADER_WARPS) && DIM == 128);
 static_assert(HEADS == 32 || HEADS == 64, "a token's heads must lie in one lane or two");
 
@@ -37,8 +40,8 @@ struct alignas(16) Job {
 };
 
 struct Shared {
-  uint8_t vectors[STAGES][STAGE_VECTORS * DIM];
-  alignas(16) float factors[STAGES][4 * WEIGHT_PITCH];  // the keys' scales, or the queries' weights
+  uint8_t vectors[STAGES][(STAGE_VECTORS + 2 * TILE_SHARES) * DIM];  // the shares' terms follow the queries
+  alignas(16) float factors[STAGES][4 * WEIGHT_PITCH];  // the keys' scales, or the queries' `Factors`
   int visible[STAGES][4];
   Job jobs[STAGES];
   Mbarrier filled[STAGES], emptied[STAGES];
@@ -69,6 +72,11 @@ struct Ring {
     __syncwarp();
     if (lane_index() == 0) shared().emptied[stage].arrive();
     advance();
+  }
+
+  DEVICE void pass(int stages) {
+#pragma unroll 1
+    for (; stages; --stages) wait_until_filled(), release();
   }
 };
 
@@ -166,8 +174,18 @@ DEVICE void send_keys(const Arguments& args, Ring& ring, int request, const Job&
   }
 }
 
+// Each warp copies one share.
+DEVICE void copy_shares(const Share* tile, int stage, int vectors) {
+  constexpr int TERM_CHUNKS = sizeof(Share::terms) / 16;
+  const int share = threadIdx.x % STAGE_VECTORS / 32, chunk = lane_index(), column = 2 * share + chunk / 8;
+  void* target = &shared().factors[stage][share * WEIGHT_PITCH + 4 * (chunk - TERM_CHUNKS)];
+  if (chunk < TERM_CHUNKS) target = shared().vectors[stage] + (STAGE_VECTORS + column) * DIM + 16 * (chunk % 8 ^ column);
+  if (share * SHARE_HEADS < vectors && 16 * chunk < SHARE_BYTES)
+    cp_async_16(target, reinterpret_cast<const uint8_t*>(tile + share) + 16 * chunk);
+}
+
 // The columns are dealt so that lane i of each four receives the products of vectors 32i to 32i + 31.
-DEVICE void send_queries(const Arguments& args, Ring& ring, int row, int stop_row) {
+template <bool SHARES> DEVICE void send_queries(const Arguments& args, Ring& ring, int row, int stop_row) {
   const int thread = threadIdx.x % STAGE_VECTORS, vectors = (stop_row - row) * HEADS;
   const int64_t first = int64_t(row) * HEADS;
   const uint8_t* source = args.q + first * DIM + 16 * thread;
@@ -178,15 +196,17 @@ DEVICE void send_queries(const Arguments& args, Ring& ring, int row, int stop_ro
     uint8_t* target = shared().vectors[ring.stage] + column * DIM + 16 * (thread % 8 ^ column % 8);
     if (16 * sixteen < vectors) cp_async_16(target, source + 16 * sixteen * DIM);
   }
-  if (thread < vectors)
-    cp_async_4(&shared().factors[ring.stage][thread / 32 * WEIGHT_PITCH + thread % 32],
-                 args.weights + first + thread);
+  if (SHARES)
+    copy_shares(shares(args) + row * (HEADS / SHARE_HEADS), ring.stage, vectors);
+  else if (thread < vectors)
+    cp_async_4(&shared().factors[ring.stage][thread / 32 * WEIGHT_PITCH + thread % 32], args.weights + first + thread);
   if (thread < min(TILE_TOKENS, stop_row - row))
     cp_async_4(&shared().visible[ring.stage][thread], args.visible + row + thread);
   ring.send();
 }
 
 // Sends the work that lies between two of the band's own costs.
+template <bool SHARES>
 DEVICE void send_band(const Arguments& args, Ring& ring, const Band& band, int stop_row, int from, int to) {
   const int cost = block_cost(stop_row - band.first_row);
   for (int block = from / cost; block * cost < to; ++block) {
@@ -194,12 +214,12 @@ DEVICE void send_band(const Arguments& args, Ring& ring, const Band& band, int s
     const int stop = min(band.first_row + min(to - block * cost, cost) * TILE_TOKENS, stop_row);
     if (first >= stop) continue;
     send_keys(args, ring, band.request, {first, stop, block * BLOCK_KEYS, band.end});
-    for (int row = first; row < stop; row += TILE_TOKENS) send_queries(args, ring, row, stop);
+    for (int row = first; row < stop; row += TILE_TOKENS) send_queries<SHARES>(args, ring, row, stop);
   }
 }
 
 // Sends this block's share of the round of groups that starts at `group`.
-DEVICE void send_round(const Arguments& args, Ring& ring, int group) {
+template <bool SHARES> DEVICE void send_round(const Arguments& args, Ring& ring, int group) {
   const bool in_round = lane_index() < ROUND_GROUPS && (group + lane_index()) * GROUP_ROWS < args.rows;
   const int total = warp_sum(in_round ? shared().group_costs[group + lane_index()] : 0);
   // Both count from the row that the search has reached.
@@ -216,17 +236,17 @@ DEVICE void send_round(const Arguments& args, Ring& ring, int group) {
       const Band band = {__shfl_sync(ALL_LANES, own.first_row, lane), __shfl_sync(ALL_LANES, own.request, lane),
                          __shfl_sync(ALL_LANES, own.end, lane), __shfl_sync(ALL_LANES, own.cost, lane)};
       const int before = __shfl_sync(ALL_LANES, through, lane) - band.cost;
-      send_band(args, ring, band, row + lane + 1, max(from - before, 0), min(to - before, band.cost));
+      send_band<SHARES>(args, ring, band, row + lane + 1, max(from - before, 0), min(to - before, band.cost));
     }
     const int passed = __shfl_sync(ALL_LANES, through, 31);
     from -= passed, to -= passed;
   }
 }
 
-DEVICE void load(const Arguments& args) {
+template <bool SHARES> DEVICE void load(const Arguments& args) {
   Ring ring;
 #pragma unroll 1
-  for (int group = 0; group * GROUP_ROWS < args.rows; group += ROUND_GROUPS) send_round(args, ring, group);
+  for (int group = 0; group * GROUP_ROWS < args.rows; group += ROUND_GROUPS) send_round<SHARES>(args, ring, group);
   ring.wait_until_empty();
   if (threadIdx.x % STAGE_VECTORS == 0) shared().jobs[ring.stage] = {};
   ring.send();
@@ -256,34 +276,49 @@ struct Keys {
   }
 };
 
+// Half a tile's each. With SHARES, the second half also has the products of each lane's two terms.
+template <bool SHARES> struct Products {
+  float first[32], second[SHARES ? 36 : 32];
+};
+
+DEVICE const Factors& own_factors(int stage) {
+  return reinterpret_cast<const Factors*>(shared().factors[stage])[lane_index() % 4];
+}
+
 // Each lane's weighted sums over its 32 heads. Half a tile is summed while the tensor cores work on the next, and
 // `meanwhile` runs while they work on the first, before any sum is overwritten.
-template <class Work>
-DEVICE void sum_heads(const Keys& keys, int stage, float (&products)[2][32], float (&sums)[2][4], Work meanwhile) {
+template <bool SHARES, class Activation, class Work>
+DEVICE void sum_heads(const Keys& keys, int stage, Products<SHARES>& products, float (&sums)[2][4],
+                      Activation activate, Work meanwhile) {
   const uint8_t* columns = shared().vectors[stage];
-  wgmma_async(products[0], keys.matrices[0], columns);
-  alignas(16) float weights[32];
-#pragma unroll
-  for (int head = 0; head < 32; head += 4)
-    *reinterpret_cast<float4*>(weights + head) =
-        *reinterpret_cast<const float4*>(&shared().factors[stage][lane_index() % 4 * WEIGHT_PITCH + head]);
+  wgmma_async(products.first, keys.matrices[0], columns);
+  const Factors factors = own_factors(stage);
   float chains[4];  // with fewer, the compiler puts sums off for want of parallel work, and runs out of registers
-#pragma unroll
-  for (int unit = 0; unit < 8; ++unit) {
-    const int matrix = unit / 2, half = unit % 2;
-    if (unit < 7) {
-      wgmma_async(products[1 - half], keys.matrices[(unit + 1) / 2], columns + (1 - half) * 64 * DIM);
-      if (unit == 0) meanwhile();
-      wgmma_wait<1>(products[half]);
-    } else {
-      wgmma_wait<0>(products[half]);
-    }
+  const auto add_half = [&](int half, const float* values) {
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       const int head = 16 * half + i / 4 * 2 + i % 2;
-      chains[i % 4] = fmaf(relu(products[half][i]), weights[head], head > 1 ? chains[i % 4] : 0.0f);
+      chains[i % 4] = fmaf(activate(values[i]), factors.weights[head], head > 1 ? chains[i % 4] : 0.0f);
     }
-    if (half) sums[0][matrix] = chains[0] + chains[1], sums[1][matrix] = chains[2] + chains[3];
+  };
+#pragma unroll
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    wgmma_async(products.second, keys.matrices[matrix], columns + 64 * DIM);
+    if (matrix == 0) meanwhile();
+    wgmma_wait<1>(products.first);
+    add_half(0, products.first);
+    if (matrix < 3) {
+      wgmma_async(products.first, keys.matrices[matrix + 1], columns);
+      wgmma_wait<1>(products.second);
+    } else {
+      wgmma_wait<0>(products.second);
+    }
+    add_half(1, products.second);
+    if constexpr (SHARES) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) chains[i] = fmaf(products.second[32 + i], factors.term_scales[i % 2], chains[i]);
+    }
+    sums[0][matrix] = chains[0] + chains[1], sums[1][matrix] = chains[2] + chains[3];
   }
 }
 
@@ -320,45 +355,70 @@ DEVICE void write_scores(const Arguments& args, const Keys& keys, float (&sums)[
   }
 }
 
-template <bool WITH_MAXIMA> DEVICE void score(const Arguments& args, int warp) {
+// How a tile's products are summed. FLOORED serves every kind of share, and gives each the bits of its own way.
+enum class Way { RELU, MAGNITUDES, FLOORED };
+
+// Scores the tiles from `row` on for as long as they go this way, and returns the row after them.
+template <Way WAY, bool WITH_MAXIMA, bool SHARES>
+DEVICE int score_tiles(const Arguments& args, Ring& ring, const Keys& keys, Products<SHARES>& products, int key,
+                       int row, int stop_row) {
+  // A tile is written during the next. The first follows one that sees nothing.
   const int token = lane_index() % 4 * 32 / HEADS;
+  float* out = args.out + (row + token - TILE_TOKENS) * args.out_stride + key;
+  float sums[2][4] = {};
+  int seen = 0;
+  const auto write_tile = [&] {
+    write_scores<WITH_MAXIMA>(args, keys, sums, out, key, seen), out += TILE_TOKENS * args.out_stride;
+  };
+#pragma unroll 1
+  for (; row < stop_row; row += TILE_TOKENS) {
+    ring.wait_until_filled();
+    const float floor = own_factors(ring.stage).floor;
+    if (SHARES && (__ballot_sync(ALL_LANES, floor == 0) != 0) != (WAY == Way::FLOORED)) break;
+    const auto activate = [&](float product) {
+      return WAY == Way::RELU ? relu(product) : fabsf(WAY == Way::FLOORED ? at_least(floor, product) : product);
+    };
+    sum_heads(keys, ring.stage, products, sums, activate, write_tile);
+    seen = row + token < stop_row ? shared().visible[ring.stage][token] : 0;
+    ring.release();
+  }
+  write_tile();
+  return row;
+}
+
+template <bool SHARES, bool WITH_MAXIMA> DEVICE void score(const Arguments& args, int warp) {
   Ring ring;
-  Keys keys = {};
-  float products[2][32] = {};
+  Products<SHARES> products = {};
   while (true) {
     ring.wait_until_filled();
     const Job job = shared().jobs[ring.stage];
     if (job.first_row == job.stop_row) return;
-#pragma unroll 1
-    for (int part = 0; part < KEY_STAGES; ++part) {
-      ring.wait_until_filled();
-      if (part == warp / 2) keys.take(ring.stage, warp % 2 * 64);
-      ring.release();
-    }
+    Keys keys;
+    ring.pass(warp / 2);
+    ring.wait_until_filled();
+    keys.take(ring.stage, warp % 2 * 64);
+    ring.release();
+    ring.pass(KEY_STAGES - 1 - warp / 2);
     if (job.key + warp / 4 * (BLOCK_KEYS / 2) >= job.end) {  // this warpgroup has no keys
-      for (int row = job.first_row; row < job.stop_row; row += TILE_TOKENS) ring.wait_until_filled(), ring.release();
+      ring.pass(ceil_div(job.stop_row - job.first_row, TILE_TOKENS));
       continue;
     }
-    // A tile is written during the next. The first follows one that sees nothing.
     const int key = job.key + 64 * warp;
-    float* out = args.out + (job.first_row + token - TILE_TOKENS) * args.out_stride + key;
-    float sums[2][4] = {};
-    int seen = 0;
-    const auto write_tile = [&] {
-      write_scores<WITH_MAXIMA>(args, keys, sums, out, key, seen), out += TILE_TOKENS * args.out_stride;
-    };
+    if constexpr (SHARES) {
+      // Each way has its own loop. Where two branches of one loop meet, ptxas takes all four matrices' sums for one.
 #pragma unroll 1
-    for (int row = job.first_row; row < job.stop_row; row += TILE_TOKENS) {
-      ring.wait_until_filled();
-      sum_heads(keys, ring.stage, products, sums, write_tile);
-      seen = row + token < job.stop_row ? shared().visible[ring.stage][token] : 0;
-      ring.release();
+      for (int row = job.first_row; row < job.stop_row;) {
+        row = score_tiles<Way::MAGNITUDES, WITH_MAXIMA>(args, ring, keys, products, key, row, job.stop_row);
+        if (row < job.stop_row)
+          row = score_tiles<Way::FLOORED, WITH_MAXIMA>(args, ring, keys, products, key, row, job.stop_row);
+      }
+    } else {
+      score_tiles<Way::RELU, WITH_MAXIMA>(args, ring, keys, products, key, job.first_row, job.stop_row);
     }
-    write_tile();
   }
 }
 
-template <bool WITH_MAXIMA> DEVICE void run(const Arguments& args) {
+template <bool SHARES, bool WITH_MAXIMA> DEVICE void run(const Arguments& args) {
   if (threadIdx.x < STAGES) {
     shared().filled[threadIdx.x].init(33 * LOADER_WARPS);
     shared().emptied[threadIdx.x].init(SCORER_WARPS);
@@ -370,18 +430,20 @@ template <bool WITH_MAXIMA> DEVICE void run(const Arguments& args) {
   const int warp = warp_index();
   if (warp >= SCORER_WARPS) {
     setmaxnreg_dec<56>();
-    load(args);
+    load<SHARES>(args);
   } else {
     setmaxnreg_inc<224>();  // with 216 they spill
-    score<WITH_MAXIMA>(args, warp);
+    score<SHARES, WITH_MAXIMA>(args, warp);
   }
 }
 
 }  // namespace scoring::general
 
-EXPORT_SHARED_SIZE(score_keys, scoring::general::Shared);
-EXPORT_SHARED_SIZE(score_with_maxima, scoring::general::Shared);
+#define GENERAL_KERNEL(name, ...)                     \
+  EXPORT_SHARED_SIZE(name, scoring::general::Shared); \
+  KERNEL(scoring::GENERAL_THREADS) name(const scoring::Arguments args) { scoring::general::run<__VA_ARGS__>(args); }
 
-KERNEL(scoring::GENERAL_THREADS) score_keys(const scoring::Arguments args) { scoring::general::run<false>(args); }
-
-KERNEL(scoring::GENERAL_THREADS) score_with_maxima(const scoring::Arguments args) { scoring::general::run<true>(args); }
+GENERAL_KERNEL(score_keys, false, false)
+GENERAL_KERNEL(score_keys_with_maxima, false, true)
+GENERAL_KERNEL(score_shares, true, false)
+GENERAL_KERNEL(score_shares_with_maxima, true, true)

@@ -11,6 +11,7 @@ from dsa_indexer.cuda.hopper.runtime.build import Build, Grid, Int32, Int64, Ker
 from dsa_indexer.cuda.hopper.selection.launch import SAMPLE_STRIDE
 from dsa_indexer.cuda.pipeline import Operands, RowTensors
 from dsa_indexer.cuda.scheduling import Launch
+from dsa_indexer.intmath import ceil_div
 
 if TYPE_CHECKING:
     from dsa_indexer.cuda.hopper.runtime.driver import Launcher
@@ -21,6 +22,7 @@ MOST_ROWS = 32768  # in one launch of the general kernel
 WARP_KEYS = 16  # that a warp of the decode kernel copies at once, from one page
 HELD_VECTORS = 512  # tokens times heads, for one pass of the decode kernel over their keys
 JOB_WORDS = 12
+SHARE_HEADS, SHARE_BYTES, SHARE_THREADS = 32, 400, 256  # see shares.cuh
 
 
 class Arguments(NamedTuple):
@@ -28,6 +30,8 @@ class Arguments(NamedTuple):
     weights: Annotated[int, "const float*"]
     request_ids: Annotated[int, "const int*"]
     visible: Annotated[int, "const int*"]
+    decoding: Annotated[int, "const int*"]
+    shares: Annotated[int, "uint8_t*"]  # which PREPARE_SHARES writes
     block_table: Annotated[int, "const int*"]
     keys: Annotated[int, "const uint8_t*"]
     scales: Annotated[int, "const float*"]
@@ -46,12 +50,18 @@ class Arguments(NamedTuple):
     stop_key: Int32
     unscored: Int32  # rows that see no more keys than this are passed over
     sample_start: Int32  # from a row's first score; 0 if no sample is wanted
-    sample_to_maxima: Int32  # for SCORE_WITH_MAXIMA, which writes the best score of each sampled one's group there
+    sample_to_maxima: Int32  # from a sampled score to the best of its group, for the kernels that write those
     blocks: Int32  # that the jobs are dealt to
 
 
-SCORE_KEYS = Kernel("score_keys", Arguments)
-SCORE_WITH_MAXIMA = Kernel("score_with_maxima", Arguments)
+# By whether they read shares, and whether they write maxima.
+GENERAL_KERNELS = {
+    (False, False): Kernel("score_keys", Arguments),
+    (False, True): Kernel("score_keys_with_maxima", Arguments),
+    (True, False): Kernel("score_shares", Arguments),
+    (True, True): Kernel("score_shares_with_maxima", Arguments),
+}
+PREPARE_SHARES = Kernel("prepare_shares", Arguments)
 # With all the shared memory, selection's blocks can start beside this kernel's and wait there.
 SCORE_DECODES = Kernel("score_decodes", Arguments, full_carveout=True)
 LIST_JOBS = Kernel("list_jobs", Arguments)
@@ -68,9 +78,21 @@ def build(heads: int) -> Build:
         "WARP_KEYS": WARP_KEYS,
         "HELD_VECTORS": HELD_VECTORS,
         "JOB_WORDS": JOB_WORDS,
+        "SHARE_HEADS": SHARE_HEADS,
+        "SHARE_BYTES": SHARE_BYTES,
+        "SHARE_THREADS": SHARE_THREADS,
         "SAMPLE_STRIDE": SAMPLE_STRIDE,
     }
-    return Build("scoring", constants, (SCORE_KEYS, SCORE_WITH_MAXIMA, SCORE_DECODES, LIST_JOBS))
+    return Build("scoring", constants, (*GENERAL_KERNELS.values(), PREPARE_SHARES, SCORE_DECODES, LIST_JOBS))
+
+
+def share_bytes(config: IndexerConfig) -> int:
+    """For a row. With drafts too deep for the decode kernel it is 0, and prefills round as decodes do."""
+    return config.num_heads // SHARE_HEADS * SHARE_BYTES if _holds_decodes(config) else 0
+
+
+def _holds_decodes(config: IndexerConfig) -> bool:
+    return decode_tokens(config) * config.num_heads <= HELD_VECTORS
 
 
 class Piece(NamedTuple):
@@ -96,7 +118,8 @@ class Window(NamedTuple):
 class Scorer:
     def __init__(self, config: IndexerConfig, device: torch.device, multiprocessors: int) -> None:
         self.build = build(config.num_heads)
-        self.streams = config.page_keys % WARP_KEYS == 0 and decode_tokens(config) * config.num_heads <= HELD_VECTORS
+        self.streams = config.page_keys % WARP_KEYS == 0 and _holds_decodes(config)
+        self._heads, self._share_bytes = config.num_heads, share_bytes(config)
         self._page_keys, self._topk, self._blocks = config.page_keys, config.topk, multiprocessors
         self._q_bytes, self._weight_bytes = config.num_heads * HEAD_DIM, 4 * config.num_heads
         self._general_grid = Grid(multiprocessors, 1, GENERAL_THREADS)
@@ -142,12 +165,14 @@ class Scorer:
         step: Operands,
         launch: Launch,
         queries: tuple[int, int],
+        space: int,
         window: Window,
         listed: dict[int, torch.Tensor],
     ) -> int:
         """Returns how many of the first rows went to the decode kernel, which writes no maxima.
 
-        `queries` come from the `Quantizer`. `listed` has the jobs that hold for `window`, by their first row.
+        `queries` come from the `Quantizer`, which was given `space`. The shares follow its part of that, and last from
+        the first window on. `listed` has the jobs that hold for `window`, by their first row.
         """
         table, pages, scales = step.block_table, step.keys, step.scales
         assert scales is not None
@@ -156,7 +181,8 @@ class Scorer:
         streams = self.streams and (key_address | scale_address | key_stride | 4 * scale_stride) % 16 == 0
         (q, weights), (requests, width), first_row = queries, table.shape, launch.first_row
         first_key, stop_key, unscored, out, out_stride, sample_start, sample_to_maxima = window
-        decoded = 0
+        shares = space + (launch.stop_row - first_row) * (self._q_bytes + self._weight_bytes)
+        by_shares, decoded = self._share_bytes > 0 and not launch.only_decodes, 0
         for row, rows, decodes in self._pieces(launch, streams):
             offset, jobs = 4 * (first_row + row), listed.get(first_row + row, self._unplanned_jobs)
             arguments = Arguments(
@@ -164,6 +190,8 @@ class Scorer:
                 weights + row * self._weight_bytes,
                 step.request_ids.data_ptr() + offset,
                 step.visible.data_ptr() + offset,
+                step.decoding.data_ptr() + offset,
+                shares + row * self._share_bytes,
                 table.data_ptr(),  # block_table
                 key_address,  # keys
                 scale_address,  # scales
@@ -186,7 +214,10 @@ class Scorer:
                 self._blocks,
             )
             if not decodes:
-                launcher.launch(SCORE_WITH_MAXIMA if sample_to_maxima else SCORE_KEYS, self._general_grid, arguments)
+                if by_shares and first_key == 0:
+                    grid = Grid(ceil_div(rows * self._heads, SHARE_THREADS), 1, SHARE_THREADS)
+                    launcher.launch(PREPARE_SHARES, grid, arguments)
+                launcher.launch(GENERAL_KERNELS[by_shares, sample_to_maxima > 0], self._general_grid, arguments)
                 continue
             if jobs is self._unplanned_jobs:
                 launcher.launch(LIST_JOBS, Grid(1, 1, DECODE_THREADS), arguments)

@@ -47,6 +47,7 @@ struct Product {
   float* into;
   const uint32_t (*rows)[4];
   const uint8_t* columns;
+  int width;
 };
 
 struct Copy {
@@ -217,21 +218,21 @@ static uint32_t encode_fp8(float value) {
   return code | std::signbit(value) << 7;
 }
 
-static void multiply(std::deque<Product> (&lanes)[32]) {
-  static float rows[16][128], columns[128][64];
+template <int WIDTH> static void multiply(std::deque<Product> (&lanes)[32]) {
+  static float rows[16][128], columns[128][WIDTH];
   for (int lane = 0; lane < 32; ++lane)
     for (int word = 0; word < 16; ++word)
       for (int byte = 0; byte < 4; ++byte)
         rows[lane / 4 + word % 2 * 8][word / 2 * 16 + lane % 4 * 4 + byte] =
             FP8[lanes[lane].front().rows[word / 4][word % 4] >> 8 * byte & 255];
-  for (int column = 0; column < 64; ++column)
+  for (int column = 0; column < WIDTH; ++column)
     for (int i = 0; i < 128; ++i)
       columns[i][column] = FP8[lanes[0].front().columns[128 * column + (i ^ column % 8 * 16)]];
   for (int row = 0; row < 16; ++row) {
-    float sums[64] = {};
+    float sums[WIDTH] = {};
     for (int i = 0; i < 128; ++i)
-      for (int column = 0; column < 64; ++column) sums[column] += rows[row][i] * columns[i][column];
-    for (int column = 0; column < 64; ++column)
+      for (int column = 0; column < WIDTH; ++column) sums[column] += rows[row][i] * columns[i][column];
+    for (int column = 0; column < WIDTH; ++column)
       lanes[row % 8 * 4 + column / 2 % 4].front().into[column / 8 * 4 + row / 8 * 2 + column % 2] = sums[column];
   }
   for (auto& lane : lanes) lane.pop_front();
@@ -333,6 +334,8 @@ inline void store_if(bool wanted, float* out, float value) {
   if (wanted) *out = value;
 }
 inline float relu(float value) { return value <= 0 ? 0 : value; }
+inline float at_least(float floor, float value) { return value <= floor ? floor : value; }
+inline float2 from_fp8_pair(uint16_t pair) { return {emulation::FP8[pair & 255], emulation::FP8[pair >> 8]}; }
 inline float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 inline uint32_t to_fp8_pair(float low, float high) {
   return emulation::encode_fp8(low) | emulation::encode_fp8(high) << 8;
@@ -374,15 +377,17 @@ inline void ldmatrix_x4(uint32_t (&words)[4], const void* row) {
     words[word] = reinterpret_cast<const uint32_t*>(rows[8 * word + lane / 4])[lane % 4];
 }
 
-inline void wgmma_async(float (&d)[32], const uint32_t (&rows)[4][4], const void* columns) {
-  if ((static_cast<const uint8_t*>(columns) - shared_memory()) % 1024) __builtin_trap();
-  std::fill(d, d + 32, NAN);
-  emulation::self->warp->products[threadIdx.x % 32].push_back({d, rows, static_cast<const uint8_t*>(columns)});
+template <int COUNT> void wgmma_async(float (&d)[COUNT], const uint32_t (&rows)[4][4], const void* columns) {
+  const uint8_t* bytes = static_cast<const uint8_t*>(columns);
+  if ((bytes - shared_memory()) % 1024) __builtin_trap();
+  std::fill(d, d + COUNT, NAN);
+  emulation::self->warp->products[threadIdx.x % 32].push_back({d, rows, bytes, 2 * COUNT});
 }
 
-template <int LATER> void wgmma_wait(float (&)[32]) {
+template <int LATER, int COUNT> void wgmma_wait(float (&)[COUNT]) {
   __syncwarp();
-  while (threadIdx.x % 32 == 0 && emulation::self->warp->products[0].size() > LATER)
-    emulation::multiply(emulation::self->warp->products);
+  auto& lanes = emulation::self->warp->products;
+  while (threadIdx.x % 32 == 0 && lanes[0].size() > LATER)
+    (lanes[0].front().width == 64 ? emulation::multiply<64> : emulation::multiply<72>)(lanes);
   __syncwarp();
 }

@@ -307,12 +307,40 @@ def test_decodes_get_the_bits_that_a_prefill_gets(heads, tokens, page_keys, devi
     rows, plan = sum(query_lens), scene.plan("host", query_lens)
     q, weights = scene.queries(rows + 9)
     with monkeypatch.context() as patch:
-        patch.setattr(scoring, "SCORE_KEYS", None)
+        patch.setattr(scoring, "GENERAL_KERNELS", None)
         scene.check(plan, query_lens, q, weights, indexer.select(plan, q[:rows], weights[:rows], scene.cache))
         alone = indexer.scores(plan, q[:rows], weights[:rows], scene.cache)
     indexer._backend._pipeline.scorer.streams = False
     mixed = indexer.scores(scene.plan("host", [*query_lens[:-1], tokens + 9]), q, weights, scene.cache)
     assert torch.equal(alone[: rows - tokens].view(torch.int32), mixed[: rows - tokens].view(torch.int32))
+
+
+@pytest.mark.parametrize("heads", scoring.HEAD_COUNTS)
+def test_a_prefill_row_gets_the_same_bits_whatever_its_tile_holds(heads, device):
+    """Some rows' terms cannot stand for their queries, so those keep relu."""
+    indexer = hopper(device, num_heads=heads, topk=16)
+    scene, rows = Scene(indexer, [700]).fill(), 24
+    q, weights = scene.queries(rows, torch.float32)
+    awkward = [5, 14, 15, 20]
+    weights[5] *= 2.0**70
+    weights[14, :32] = 0
+    weights[15, 1:] *= 2.0**-40  # and only those heads have a first dimension
+    q[15, 0, 0] = 0
+    q[20, 3, 7] = torch.nan
+    plan = scene.plan("host", [rows])
+    scores = indexer.scores(plan, q, weights, scene.cache).cpu()
+    assert scores[20, :600].isnan().all()
+    for row in range(20):
+        exact, allowed = verify.true_scores(indexer, q[row], weights[row], scene.keys[0].first(600))
+        assert ((scores[row, :600] - exact).abs() <= allowed / 2).all()
+    for first in (1, 3, 16):
+        own = indexer.scores(scene.plan("host", [rows - first]), q[first:], weights[first:], scene.cache).cpu()
+        assert torch.equal(own.view(torch.int32), scores[first:].view(torch.int32))
+    as_decodes = torch.cat(
+        [indexer.scores(scene.plan("host", [1]), q[row, None], weights[row, None], scene.cache) for row in range(20)]
+    )
+    kept_relu = (as_decodes.cpu()[:, :600] == scores[:20, :600]).all(1).nonzero().flatten().tolist()
+    assert kept_relu == (awkward[:3] if heads == 32 else awkward[:1])
 
 
 def scored_steps(plan, heads, blocks):

@@ -11,6 +11,12 @@ DEVICE float relu(float value) {
   return result;
 }
 
+DEVICE float at_least(float floor, float value) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(value), "f"(floor));
+  return result;
+}
+
 DEVICE float half_to_float(uint16_t bits) {
   float result;
   asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(bits));
@@ -21,4 +27,10 @@ DEVICE uint32_t to_fp8_pair(float low, float high) {
   uint16_t pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+DEVICE float2 from_fp8_pair(uint16_t pair) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return {half_to_float(halves), half_to_float(halves >> 16)};
 }

@@ -13,9 +13,14 @@ DEVICE void ldmatrix_x4(uint32_t (&words)[4], const void* row) {
 }
 
 // Keeps the compiler from moving a register's uses across an instruction that writes it in the background.
-DEVICE void wgmma_fence_operand(float (&products)[32]) {
+template <int COUNT> DEVICE void wgmma_fence_operand(float (&products)[COUNT]) {
 #pragma unroll
-  for (int i = 0; i < 32; ++i) asm volatile("" : "+f"(products[i])::"memory");
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(products[i])::"memory");
+}
+
+DEVICE uint64_t wgmma_descriptor(const void* columns) {
+  constexpr uint64_t SWIZZLED_128 = 1ull << 62 | 64ull << 32 | 1ull << 16;
+  return SWIZZLED_128 | (shared_address(columns) & 0x3FFFF) >> 4;
 }
 
 #define FOUR(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
@@ -25,8 +30,7 @@ DEVICE void wgmma_fence_operand(float (&products)[32]) {
 // Column c keeps its 16-byte chunk i at i ^ (c % 8). Element 4j + 2r + e of a lane's products is that of row
 // lane / 4 + 8r of the warp's 16, and column 8j + 2 * (lane % 4) + e.
 DEVICE void wgmma_async(float (&d)[32], const uint32_t (&rows)[4][4], const void* columns) {
-  constexpr uint64_t SWIZZLED_128 = 1ull << 62 | 64ull << 32 | 1ull << 16;
-  const uint64_t descriptor = SWIZZLED_128 | (shared_address(columns) & 0x3FFFF) >> 4;
+  const uint64_t descriptor = wgmma_descriptor(columns);
   wgmma_fence_operand(d);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
@@ -41,10 +45,28 @@ DEVICE void wgmma_async(float (&d)[32], const uint32_t (&rows)[4][4], const void
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
+// The same for 72 columns.
+DEVICE void wgmma_async(float (&d)[36], const uint32_t (&rows)[4][4], const void* columns) {
+  const uint64_t descriptor = wgmma_descriptor(columns);
+  wgmma_fence_operand(d);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int step = 0; step < 4; ++step)
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %41, 0; wgmma.mma_async.sync.aligned.m64n72k32.f32.e4m3.e4m3 "
+        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, "
+        "%23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35}, {%36, %37, %38, %39}, %40, add, 1, 1; }"
+        : FOUR(d, 0), FOUR(d, 4), FOUR(d, 8), FOUR(d, 12), FOUR(d, 16), FOUR(d, 20), FOUR(d, 24), FOUR(d, 28),
+          FOUR(d, 32)
+        : "r"(rows[step][0]), "r"(rows[step][1]), "r"(rows[step][2]), "r"(rows[step][3]), "l"(descriptor + 2 * step),
+          "r"(step));
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
 #undef FOUR
 
 // Waits for `products`, after which LATER more were started.
-template <int LATER> DEVICE void wgmma_wait(float (&products)[32]) {
+template <int LATER, int COUNT> DEVICE void wgmma_wait(float (&products)[COUNT]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");
   wgmma_fence_operand(products);
 }
