@@ -10,9 +10,8 @@ from vllm.logger import init_logger
 
 from dsa_indexer.cuda.target import FIRST_FP8_CAPABILITY, OLDEST_CAPABILITY
 from dsa_indexer.integrations.vllm import support
-from dsa_indexer.integrations.vllm.cuda.backend_choice import CACHE_DTYPES, NAME
+from dsa_indexer.integrations.vllm.cuda.backend_choice import CACHE_DTYPES, HOPPER, NAME
 
-HOPPER = (9, 0)
 V4 = "DeepseekV4ForCausalLM"
 ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", V4)
 PACKED_ALIASES = ("fp8", "fp8_e4m3")

@@ -168,3 +168,30 @@ def test_our_back_end_attends_to_the_selection_with_kernels_that_the_profile_run
     model.check(q, out, lse)
     warmed, served = ([(each.dtype, each.shape[1:]) for each in call.args[1:6]] for call in attend.call_args_list)
     assert warmed == served
+
+
+@pytest.mark.parametrize("layers_that_share", [1, 2])
+@torch.inference_mode()
+def test_a_back_end_of_vllms_gives_us_its_small_and_large_steps(real, layers_that_share, monkeypatch):
+    from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLACommonImpl
+    from vllm.utils.import_utils import resolve_obj_by_qualname
+
+    from dsa_indexer.integrations.vllm.cuda import attention, faster_steps
+
+    class StockImpl(SparseMLACommonImpl):
+        supports_dense_mha_prefill = False
+
+        def _forward_mqa_kernel(self, q, *others, **options):
+            return torch.zeros(q[0].shape, dtype=q[0].dtype), None
+
+    class Stock(attention.SparseBackend):
+        get_impl_cls = staticmethod(lambda: StockImpl)
+
+    monkeypatch.setattr(faster_steps, "FEW_TOKENS", 2)
+    monkeypatch.setattr(faster_steps, "MANY_TOKENS", 5)
+    model = Layer(real, resolve_obj_by_qualname(faster_steps.derive_from(Stock)), "auto")
+    assert Stock.get_impl_cls() is StockImpl
+    model.layer.impl.index_group.num_layers = layers_that_share
+    model.check(*model.run([1, 1], [200, 66]))
+    assert not model.run([1, 3], [201, 69])[1].any()
+    model.check(*model.run([1, 4], [202, 73]))

@@ -17,8 +17,8 @@ SERVED = {
     "ampere": ((8, 0), "", {}, {**OURS, "has_fp8": False, "cache_dtype": "auto"}),
     "ada-fp8": ((8, 9), "--kv-cache-dtype fp8", {}, {**OURS, "has_fp8": True, "cache_dtype": "fp8_ds_mla"}),
     "ampere-dcp": ((8, 0), "-tp 2 -dcp 2", {}, OURS),
-    "hopper": ((9, 0), "-tp 2", {}, {"backend": "FLASH_ATTN_MLA_SPARSE", "has_our_kernels": False, "shardq": True}),
-    "hopper-fp8": ((9, 0), "--kv-cache-dtype fp8", {}, {"backend": "FLASHMLA_SPARSE", "has_our_kernels": False}),
+    "hopper": ((9, 0), "-tp 2", {}, {"backend": "FLASH_ATTN_MLA_SPARSE", "has_our_kernels": True, "shardq": True}),
+    "hopper-fp8": ((9, 0), "--kv-cache-dtype fp8", {}, {"backend": "FLASHMLA_SPARSE", "has_our_kernels": True}),
     "asked-for": ((9, 0), "--attention-backend DSA_INDEXER --kv-cache-dtype fp8", {}, OURS),
     "batch-invariant": ((9, 0), "", {"VLLM_BATCH_INVARIANT": "1"}, OURS),
     "blackwell": ((10, 0), "", {}, {"logits_dtype": "float32"}),
@@ -51,7 +51,7 @@ def test_served(outcomes, name):
     assert outcomes[name].items() >= SERVED[name][3].items(), outcomes[name]
 
 
-@pytest.mark.parametrize("name", ["ada-fp8", "asked-for"])
+@pytest.mark.parametrize("name", ["ada-fp8", "hopper-fp8"])
 def test_the_blocks_of_an_fp8_cache_start_on_whole_rows(outcomes, name):
     assert outcomes[name]["packed_blocks_start_on_rows"]
 

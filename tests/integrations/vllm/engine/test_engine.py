@@ -63,8 +63,8 @@ def common_problems(engine, setup, libraries=()):
     ran = {library for library, pattern in HOPPER_LIBRARIES.items() if re.search(pattern, kernels)}
     if ran != set(libraries):
         yield f"kernels of {sorted(ran)} ran, expected {sorted(libraries)}"
-    if (attended := "attend_kernel" in result["kernels"]) != (OURS in setup.features):
-        yield f"this package's attention {'ran' if attended else 'never ran'}"
+    if "attend_kernel" not in result["kernels"]:
+        yield "this package's attention never ran"
 
 
 def require_none(problems):
