@@ -8,7 +8,7 @@ from dsa_indexer import Plan
 from dsa_indexer.hpu import gaudi
 from dsa_indexer.scripts.check import sharing
 from dsa_indexer.scripts.check.subject import NotApplicable, Subject
-from dsa_indexer.scripts.support import timing, verify
+from dsa_indexer.scripts.support import verify
 from dsa_indexer.scripts.support.memory import peak_scratch
 from dsa_indexer.scripts.support.scene import PLAN_KINDS, Scene
 from dsa_indexer.scripts.support.verify import require
@@ -145,14 +145,12 @@ def cost_ignores_the_model_length(subject: Subject) -> None:
     costs = []
     for limit in (16384, 1 << 20):
         scene = Scene(subject.indexer(max_model_len=limit), [8000]).fill()
-        inputs = scene.plan("host", [1]), *scene.queries(1), scene.cache
         scene.check_step("host", [1])
-        if subject.device.type == "cpu":  # a shared CPU's timings are too noisy to judge by
-            costs.append(float(scene.indexer.runtime.scored_pairs(inputs[0])))
-        elif subject.backend == "reference":
-            raise NotApplicable("the reference cannot be timed as a graph")
+        plan = scene.plan("host", [1])
+        if subject.backend == "cuda":  # its kernels score no padding, but their grids follow the launch's keys
+            costs.append(sum(launch.keys for launch in plan.schedule.launches))
         else:
-            costs.append(timing.median_seconds(scene.indexer, lambda: scene.indexer.select(*inputs)))  # noqa: B023
+            costs.append(scene.indexer.runtime.scored_pairs(plan))
     require(costs[1] <= 1.5 * costs[0], f"a decode costs {costs[1] / costs[0]:.2f} times as much under a 1M limit")
 
 
