@@ -12,8 +12,8 @@ from vllm.v1.attention.backends.mla.sparse_utils import (
 
 from dsa_indexer.integrations.vllm.cuda.layer_kernels import LayerKernels
 
-# They are faster for few tokens and, on a 16-bit cache, for many. Both limits lie between measured sizes.
-FEW_TOKENS, MANY_TOKENS = 32, 1024
+# They are faster for few tokens and, on a 16-bit cache, for many. Each limit is a measured size.
+FEW_FP8_TOKENS, FEW_TOKENS, MANY_TOKENS = 32, 16, 1024
 
 
 @functools.cache
@@ -31,8 +31,8 @@ def derive_from(stock: Any) -> str:
 
         def forward_mqa(self, q: Any, cache: torch.Tensor, metadata: Any, layer: Any) -> tuple[torch.Tensor, Any]:
             tokens, heads, _ = (q[0] if isinstance(q, tuple) else q).shape
-            is_faster = 0 < tokens <= FEW_TOKENS or (tokens >= MANY_TOKENS and self.kv_cache_dtype != "fp8_ds_mla")
-            if heads != self.num_heads or not is_faster:  # ShardQ brings other ranks' heads
+            # ShardQ brings other ranks' heads.
+            if heads != self.num_heads or not _is_faster(tokens, self.kv_cache_dtype):
                 return super().forward_mqa(q, cache, metadata, layer)
             slots = _slots(self, tokens, cache, metadata)
             return self._kernels.attend(q, cache, metadata.block_size, slots, with_lse=False)
@@ -45,6 +45,12 @@ def derive_from(stock: Any) -> str:
     members = {"get_impl_cls": staticmethod(lambda: Impl), "customize_spec": staticmethod(customize_spec)}
     globals()[stock.__name__] = type(stock.__name__, (stock,), {**members, "__module__": __name__})
     return f"{__name__}.{stock.__name__}"
+
+
+def _is_faster(tokens: int, cache_dtype: str) -> bool:
+    if cache_dtype == "fp8_ds_mla":
+        return 0 < tokens <= FEW_FP8_TOKENS
+    return 0 < tokens <= FEW_TOKENS or tokens >= MANY_TOKENS
 
 
 def _slots(impl: Any, tokens: int, cache: torch.Tensor, metadata: Any) -> torch.Tensor:
