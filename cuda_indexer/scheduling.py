@@ -15,6 +15,7 @@ from dsa_indexer.planning.plan import HostStep
 
 WINDOW_ALIGNMENT = 1024  # whole blocks of the scoring kernel
 ALLOCATOR_BLOCK = 2 << 20
+UNIFORM_DECODE_TOKENS = 8  # where a decode may be this long, prefills get the arithmetic of decodes
 WANTED_ROWS = 64  # keys are cut before a chunk gets shorter than this, since each chunk reads them all again
 
 

@@ -25,6 +25,7 @@ from vllm.v1.attention.ops.pcp import maybe_gather_indexer_k
 
 import dsa_indexer
 from dsa_indexer import Indexer, IndexerConfig
+from dsa_indexer.cuda.scheduling import UNIFORM_DECODE_TOKENS
 from dsa_indexer.integrations.vllm import SWITCH, releases, signatures
 from dsa_indexer.integrations.vllm.adapter import Adapter
 from dsa_indexer.integrations.vllm.builder import StepBuilder
@@ -37,7 +38,6 @@ from dsa_indexer.integrations.vllm.step import Plans
 DIRECT_CALLER = "vllm.models.deepseek_v32.attention"
 STOCK_FUNCTION = stock.sparse_attn_indexer
 PARAMETERS = tuple(inspect.signature(STOCK_FUNCTION).parameters)
-WIDEST_TILE = 8  # tokens, in Triton's scorer
 
 logger = init_logger("vllm.dsa_indexer")  # vLLM shows only the loggers under its own
 _adapters: "weakref.WeakValueDictionary[IndexerConfig, Adapter]" = weakref.WeakValueDictionary()
@@ -69,8 +69,8 @@ def adapter_for(vllm_config: Any, block_size: int, compress_ratio: int) -> Adapt
     )
     if mqa_logits_use_mx_scales():
         config = replace(config, scale_format="ue8m0x4")
-    if envs.VLLM_BATCH_INVARIANT:  # Triton's two scorers are then one kernel, which a prefill's last token gets too
-        config = replace(config, num_speculative_tokens=max(config.num_speculative_tokens, WIDEST_TILE - 1))
+    if envs.VLLM_BATCH_INVARIANT:  # a prefill's last piece may be as short as a decode
+        config = replace(config, num_speculative_tokens=max(config.num_speculative_tokens, UNIFORM_DECODE_TOKENS - 1))
     adapter = _adapters.get(config)
     if adapter is None:
         sibling = next((other.indexer for other in _adapters.values()), None)

@@ -10,7 +10,7 @@ from dsa_indexer.config import IndexerConfig, decode_tokens
 from dsa_indexer.cuda.hopper.runtime.build import Build, Grid, Int32, Int64, Kernel
 from dsa_indexer.cuda.hopper.selection.launch import SAMPLE_STRIDE
 from dsa_indexer.cuda.pipeline import Operands, RowTensors
-from dsa_indexer.cuda.scheduling import Launch
+from dsa_indexer.cuda.scheduling import UNIFORM_DECODE_TOKENS, Launch
 from dsa_indexer.intmath import ceil_div
 
 if TYPE_CHECKING:
@@ -87,12 +87,8 @@ def build(heads: int) -> Build:
 
 
 def share_bytes(config: IndexerConfig) -> int:
-    """For a row. With drafts too deep for the decode kernel it is 0, and prefills round as decodes do."""
-    return config.num_heads // SHARE_HEADS * SHARE_BYTES if _holds_decodes(config) else 0
-
-
-def _holds_decodes(config: IndexerConfig) -> bool:
-    return decode_tokens(config) * config.num_heads <= HELD_VECTORS
+    """For a row, or 0 if prefills are to round as decodes do."""
+    return config.num_heads // SHARE_HEADS * SHARE_BYTES if decode_tokens(config) < UNIFORM_DECODE_TOKENS else 0
 
 
 class Piece(NamedTuple):
@@ -118,7 +114,7 @@ class Window(NamedTuple):
 class Scorer:
     def __init__(self, config: IndexerConfig, device: torch.device, multiprocessors: int) -> None:
         self.build = build(config.num_heads)
-        self.streams = config.page_keys % WARP_KEYS == 0 and _holds_decodes(config)
+        self.streams = config.page_keys % WARP_KEYS == 0 and decode_tokens(config) * config.num_heads <= HELD_VECTORS
         self._heads, self._share_bytes = config.num_heads, share_bytes(config)
         self._page_keys, self._topk, self._blocks = config.page_keys, config.topk, multiprocessors
         self._q_bytes, self._weight_bytes = config.num_heads * HEAD_DIM, 4 * config.num_heads

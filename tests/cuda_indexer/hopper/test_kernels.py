@@ -15,6 +15,7 @@ from dsa_indexer.cuda.hopper.runtime import build, compiler
 from dsa_indexer.cuda.hopper.scoring import launch as scoring
 from dsa_indexer.cuda.hopper.selection import grids
 from dsa_indexer.cuda.hopper.selection import launch as selection
+from dsa_indexer.cuda.scheduling import UNIFORM_DECODE_TOKENS
 from dsa_indexer.intmath import round_up
 from dsa_indexer.scripts.check import subject
 from dsa_indexer.scripts.check.command import CASES
@@ -341,6 +342,17 @@ def test_a_prefill_row_gets_the_same_bits_whatever_its_tile_holds(heads, device)
     )
     kept_relu = (as_decodes.cpu()[:, :600] == scores[:20, :600]).all(1).nonzero().flatten().tolist()
     assert kept_relu == (awkward[:3] if heads == 32 else awkward[:1])
+
+
+@pytest.mark.parametrize("heads", scoring.HEAD_COUNTS)
+def test_with_deep_drafts_a_prefill_gets_the_bits_of_a_decode(heads, device):
+    """vLLM's batch-invariant mode relies on this."""
+    indexer = hopper(device, num_heads=heads, topk=16, num_speculative_tokens=UNIFORM_DECODE_TOKENS - 1)
+    scene = Scene(indexer, [700]).fill()
+    q, weights = scene.queries(24)
+    prefill = indexer.scores(scene.plan("host", [24]), q, weights, scene.cache)
+    decode = indexer.scores(scene.plan("host", [3]), q[-3:], weights[-3:], scene.cache)
+    assert torch.equal(prefill[-3:].view(torch.int32), decode.view(torch.int32))
 
 
 def scored_steps(plan, heads, blocks):
