@@ -10,7 +10,6 @@ from dsa_indexer.cuda import ops
 from dsa_indexer.cuda.target import Target
 from dsa_indexer.cuda.triton.attention import PART_EXTRA, attend_kernel, fold_kernel
 from dsa_indexer.cuda.triton.jit import launching
-from dsa_indexer.cuda.triton.quantize import as_bytes
 from dsa_indexer.intmath import ceil_div, pow2_ceil
 from dsa_indexer.latent_format import AttentionShape
 
@@ -81,7 +80,7 @@ class TritonAttention:
                 q_rotary,
                 q_rotary.stride(0) // vector,
                 q_rotary.stride(1) // vector,
-                as_bytes(latents),
+                latents,
                 min(latents.shape[0], 2**31 - 1),
                 slots,
                 slots.stride(0),

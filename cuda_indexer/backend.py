@@ -41,7 +41,8 @@ class CudaBackend(Backend):
             self._pipeline.detail,
             compiles=not jit.INTERPRETED,
             compilations=jit.compilations,
-            needs_inference_mode=not isinstance(self._pipeline, HopperPipeline),
+            # The interpreter copies its arguments back with PyTorch.
+            needs_inference_mode=jit.INTERPRETED and not isinstance(self._pipeline, HopperPipeline),
             expand_lengths=planning.expand_lengths,
         )
 

@@ -133,7 +133,7 @@ class Pipeline(ABC, Generic[AnySelector]):
 
     @abstractmethod
     def queries(self, launch: Launch, step: Operands, space: Space) -> tuple[torch.Tensor, torch.Tensor]:
-        """The chunk's contiguous queries, FP8 ones as bytes, and FP32 weights: in `space`, unless they came so."""
+        """The chunk's contiguous queries in the cache's format, and FP32 weights: in `space`, unless they came so."""
 
     @abstractmethod
     def score_windows(

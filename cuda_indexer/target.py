@@ -9,12 +9,14 @@ from dsa_indexer.cuda.triton.jit import INTERPRETED
 
 OLDEST_CAPABILITY = (8, 0)
 FIRST_FP8_CAPABILITY = (8, 9)
+FIRST_DEPENDENT_LAUNCH_CAPABILITY = (9, 0)
 
 
 class Target(NamedTuple):
     name: str
     has_fp8: bool
     multiprocessors: int
+    has_dependent_launch: bool = False
 
 
 def describe(device: torch.device, emulate_fp8: bool = False) -> Target:
@@ -26,11 +28,12 @@ def describe(device: torch.device, emulate_fp8: bool = False) -> Target:
         raise Unavailable("the cuda back end needs an NVIDIA GPU, got a ROCm one; pass backend='hpu' for plain PyTorch")
     properties = torch.cuda.get_device_properties(device)
     gpu = for_capability((properties.major, properties.minor), properties.multi_processor_count)
-    return gpu._replace(has_fp8=False) if emulate_fp8 else gpu
+    return gpu._replace(has_fp8=False, has_dependent_launch=False) if emulate_fp8 else gpu
 
 
 def for_capability(capability: tuple[int, int], multiprocessors: int) -> Target:
     name = f"sm_{capability[0]}{capability[1]}"
     if capability < OLDEST_CAPABILITY:
         raise Unavailable(f"the cuda back end needs sm_80 or later, got {name}; pass backend='hpu' for plain PyTorch")
-    return Target(name, capability >= FIRST_FP8_CAPABILITY, multiprocessors)
+    has_fp8, has_dependent_launch = capability >= FIRST_FP8_CAPABILITY, capability >= FIRST_DEPENDENT_LAUNCH_CAPABILITY
+    return Target(name, has_fp8, multiprocessors, has_dependent_launch)

@@ -19,7 +19,6 @@ from dsa_indexer.cuda.pipeline import Operands, Pipeline, Ranking, RowTensors, S
 from dsa_indexer.cuda.scheduling import Launch
 from dsa_indexer.cuda.target import Target
 from dsa_indexer.cuda.triton.jit import note_compiled
-from dsa_indexer.cuda.triton.quantize import as_bytes
 
 if TYPE_CHECKING:
     from dsa_indexer.cuda.hopper.runtime.driver import Launcher
@@ -127,7 +126,7 @@ class HopperPipeline(Pipeline[HopperSelector]):
         with launcher:
             if self._quantizer.queries(launcher, step.q, step.weights, first_row, space.rows, address)[0] == address:
                 return space.q, space.weights
-        return as_bytes(from_row(first_row, step.q)), from_row(first_row, step.weights)
+        return from_row(first_row, step.q), from_row(first_row, step.weights)
 
     def score_windows(
         self, launches: Sequence[Launch], step: Operands, unscored: int

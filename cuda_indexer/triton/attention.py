@@ -124,6 +124,15 @@ def _block_of(
 
 
 @triton.jit
+def _prefetch(latents: tl.tensor, slot: tl.tensor, capacity: tl.tensor, ROW: tl.constexpr, BYTES: tl.constexpr) -> None:
+    """Asks the L2 cache for each line of some rows of bytes."""
+    if not _INTERPRETED:
+        rows = latents + tl.where(slot < capacity.to(tl.uint32), slot, 0).to(tl.int64) * ROW
+        lines = rows[:, None] + tl.minimum(tl.arange(0, 8) * 128, BYTES - 1)[None, :]
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def _part_at(parts: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Where a block's result for a head lies, and where its two FP32 numbers do."""
     values = parts + index * (WIDTH + _PART_EXTRA)
@@ -170,6 +179,7 @@ def attend_kernel(
 ) -> None:
     """The strides of the queries and of `out` count VECTORs. `scale` gives logits in base 2."""
     TILES: tl.constexpr = (HEADS + TILE_HEADS - 1) // TILE_HEADS
+    ROW_BYTES: tl.constexpr = LATENT + 4 * (LATENT // _SCALE_GROUP) + 2 * ROPE if PACKED else LATENT + ROPE
     row = (tl.program_id(0) // TILES).to(tl.int64)
     head = tl.program_id(0) % TILES * TILE_HEADS + tl.arange(0, TILE_HEADS)
     real, spread = head < HEADS, tl.num_programs(1) > 1
@@ -194,6 +204,8 @@ def attend_kernel(
         values, rotary = _gather(
             rows, used, COLUMN_STRIDE, queries.dtype, LATENT, LATENT_PADDED, ROPE, ROPE_PADDED, PACKED, NATIVE
         )
+        if not PIPELINED and block + 1 < stop:
+            _prefetch(latents, next_slot, capacity, ROW_STRIDE, ROW_BYTES)
         logits = _product(queries, values.T, _product(rotary_queries, rotary.T, None))
         logits = tl.where(used[None, :], logits * scale, float("-inf"))
         part_top = tl.maximum(tl.max(logits, 1), _NO_LOGIT)

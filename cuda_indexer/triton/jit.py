@@ -11,6 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from dsa_indexer.checks import FP8
+
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 _kernels: list[Any] = []
@@ -19,7 +21,7 @@ _other_kernels: set[Hashable] = set()
 
 class Kernel:
     """Triton's own launch inspects every argument, and takes longer than a decode's kernels. This one finds the
-    variant from the few things that can select it. Constants are passed by name."""
+    variant from the few things that can select it. Constants are passed by name, and FP8 tensors arrive as bytes."""
 
     def __init__(self, function: Callable[..., None], aligned: tuple[str, ...]) -> None:
         parameters = inspect.signature(function).parameters.values()
@@ -32,10 +34,10 @@ class Kernel:
         _kernels.append(self.jit)
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return self.jit[grid] if INTERPRETED else functools.partial(self._launch, (*grid, 1, 1)[:3])
+        return functools.partial(self._launch_through_triton if INTERPRETED else self._launch, grid)
 
     def _launch(self, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        values, device = list(arguments), torch.cuda.current_device()
+        values, device = [*arguments], torch._C._cuda_getDevice()
         traits = [device, *constants.values()]
         for place in self._pointers:
             if (tensor := values[place]) is not None:
@@ -45,11 +47,17 @@ class Kernel:
             value = values[place] or 0
             traits.append(1 if value == 1 else 0 if value % 16 else 16)
         if (known := self._variants.get(key := tuple(traits))) is None:
-            variant = self.jit[grid](*arguments, **constants)
-            self._variants[key] = variant, [constants[name] for name in self._constants]
+            variant = self._launch_through_triton(grid, *arguments, **constants)
+            handles = variant.function, variant.packed_metadata, None, None, None  # the last three are for hooks
+            self._variants[key] = variant.run, handles, [constants[name] for name in self._constants]
         else:
-            variant, ordered_constants = known
-            variant[grid](*values, *ordered_constants, stream=torch._C._cuda_getCurrentRawStream(device))
+            run, handles, ordered_constants = known
+            run(*(*grid, 1, 1)[:3], torch._C._cuda_getCurrentRawStream(device), *handles, *values, *ordered_constants)
+
+    def _launch_through_triton(self, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> Any:
+        """Triton refuses FP8 pointers on GPUs without FP8."""
+        as_bytes = (each.view(torch.uint8) if getattr(each, "dtype", None) == FP8 else each for each in arguments)
+        return self.jit[grid](*as_bytes, **constants)
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
@@ -58,6 +66,19 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
     This allows it for the `aligned` arguments alone, whose alignment never changes while serving.
     """
     return lambda function: Kernel(function, aligned)
+
+
+def dependent_launch(supported: bool) -> dict[str, bool]:
+    """The constants of a kernel that begins with `follow`, and so may start before the one ahead of it has ended."""
+    return {"DEPENDENT": supported, "launch_pdl": supported}
+
+
+@triton.jit
+def follow(DEPENDENT: tl.constexpr) -> None:
+    """Waits for the kernel ahead, and then lets the next one start."""
+    if DEPENDENT:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 def _unchanged(value: tl.tensor) -> tl.tensor:
@@ -72,7 +93,7 @@ def launching(device: torch.device) -> AbstractContextManager[Any]:
     if INTERPRETED:
         return np.errstate(all="ignore")  # NaN and infinity are ordinary values here
     # Triton launches on the current device, whatever its arguments.
-    is_current = device.type != "cuda" or device.index == torch.cuda.current_device()
+    is_current = device.type != "cuda" or device.index == torch._C._cuda_getDevice()
     return nullcontext() if is_current else torch.cuda.device(device)
 
 

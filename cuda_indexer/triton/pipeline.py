@@ -11,7 +11,7 @@ from dsa_indexer.cuda.pipeline import Operands, Pipeline, Ranking, Space, from_r
 from dsa_indexer.cuda.scheduling import WINDOW_ALIGNMENT, Launch
 from dsa_indexer.cuda.target import Target
 from dsa_indexer.cuda.triton.jit import launching
-from dsa_indexer.cuda.triton.quantize import TritonQuantizer, as_bytes
+from dsa_indexer.cuda.triton.quantize import TritonQuantizer
 from dsa_indexer.cuda.triton.scoring import TritonScorer
 from dsa_indexer.cuda.triton.selection import Selector, TritonRanking
 from dsa_indexer.intmath import ceil_div
@@ -23,6 +23,7 @@ class TritonPipeline(Pipeline[Selector]):
         self._quantizer, self._q_dtype = TritonQuantizer(config, target.has_fp8), config.key_format.dtype
         self.decode_scorer = TritonScorer(config, target, decoding=True)
         self.prefill_scorer = TritonScorer(config, target, decoding=False)
+        self._has_dependent_launch = target.has_dependent_launch
         fp8 = "FP8 tensor cores" if target.has_fp8 else "FP8 decoded in the kernel"
         self.detail = f"Triton kernels on {target.name}, {fp8 if config.key_format.is_fp8 else 'BF16 keys'}"
 
@@ -74,7 +75,7 @@ class TritonPipeline(Pipeline[Selector]):
         q, weights = from_row(launch.first_row, step.q), from_row(launch.first_row, step.weights)
         ready = q.dtype == self._q_dtype and weights.dtype == torch.float32
         if ready and q.is_contiguous() and weights.is_contiguous() and q.data_ptr() % 16 == 0:
-            return as_bytes(q), weights
+            return q, weights
         self._quantizer.queries(q, weights, space.rows, space.q, space.weights)
         return space.q, space.weights
 
@@ -108,7 +109,8 @@ class TritonPipeline(Pipeline[Selector]):
                 scorer.score(step, launch.first_row, queries, rows, keys, unscored, out)
 
     def _ranking(self, selector: Selector, memory: torch.Tensor, launch: Launch) -> Ranking:
-        return TritonRanking(selector, memory, launch.stop_row - launch.first_row, launch.keys, launch.window)
+        rows = launch.stop_row - launch.first_row
+        return TritonRanking(selector, memory, rows, launch.keys, launch.window, self._has_dependent_launch)
 
     def _selectors(self) -> list[tuple[Selector, int]]:
         """Those that run, each with the keys that one of its scores stands for."""

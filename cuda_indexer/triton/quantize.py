@@ -4,7 +4,6 @@ import torch
 import triton
 import triton.language as tl
 
-from dsa_indexer.checks import FP8
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.cuda.triton.formats import decode_fp8, encode_bf16, encode_fp8, pack_scale
 from dsa_indexer.cuda.triton.jit import INTERPRETED, kernel
@@ -14,11 +13,6 @@ from dsa_indexer.key_format import E4M3_MAX, MIN_AMAX
 _E4M3_MAX = tl.constexpr(E4M3_MAX)
 _MIN_AMAX = tl.constexpr(MIN_AMAX)
 VECTORS_PER_PROGRAM = 256 if INTERPRETED else 16  # the interpreter's cost is per program
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Triton refuses FP8 pointers on GPUs without FP8."""
-    return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
 
 
 class TritonQuantizer:
@@ -42,7 +36,7 @@ class TritonQuantizer:
             rows,
             slots,
             keys.shape[0] * self._page_keys,
-            as_bytes(keys),
+            keys,
             keys.stride(0),
             scales,
             0 if scales is None else scales.stride(0),
@@ -55,7 +49,7 @@ class TritonQuantizer:
         """Writes contiguous queries in the cache's format, and FP32 weights with the queries' scales folded in."""
         vectors = rows * self._heads
         _query_kernel[(ceil_div(vectors, VECTORS_PER_PROGRAM),)](
-            as_bytes(q),
+            q,
             *q.stride(),
             weights,
             *weights.stride(),

@@ -95,8 +95,9 @@ def _from_ordinal(ordinal: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _count(flags: tl.tensor) -> tl.tensor:
-    """In floats, whose adder is idle while the integer unit compares."""
-    return tl.sum(tl.where(flags, 1.0, 0.0)).to(tl.int32)
+    """A thread's own in floats, whose adder is idle while the integer unit compares. A warp sums integers at once."""
+    by_thread = tl.reshape(tl.where(flags, 1.0, 0.0), (WORD // 4, flags.numel // WORD, 4))
+    return tl.sum(tl.sum(tl.sum(by_thread, 2), 0).to(tl.int32))
 
 
 @triton.jit

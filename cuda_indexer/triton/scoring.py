@@ -14,8 +14,7 @@ from dsa_indexer.config import IndexerConfig, decode_tokens
 from dsa_indexer.cuda.pipeline import Operands, from_row
 from dsa_indexer.cuda.target import Target
 from dsa_indexer.cuda.triton.formats import decode_fp8, unpack_scale
-from dsa_indexer.cuda.triton.jit import INTERPRETED, bound, kernel
-from dsa_indexer.cuda.triton.quantize import as_bytes
+from dsa_indexer.cuda.triton.jit import INTERPRETED, bound, dependent_launch, follow, kernel
 from dsa_indexer.intmath import ceil_div, pow2_ceil
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
@@ -48,14 +47,15 @@ def cache_arguments(step: Operands) -> tuple[Any, ...]:
     """A scoring kernel's, from `block_table` to `pages`."""
     table, keys, scales = step.block_table, step.keys, step.scales
     scale_stride = 0 if scales is None else scales.stride(0)
-    return table, table.shape[1], as_bytes(keys), keys.stride(0), scales, scale_stride, keys.shape[0]
+    return table, table.shape[1], keys, keys.stride(0), scales, scale_stride, keys.shape[0]
 
 
 class TritonScorer:
     """Scores either the rows of decoding requests or the others, and passes over the rest."""
 
     def __init__(self, config: IndexerConfig, target: Target, decoding: bool) -> None:
-        self._constants = scoring_constants(config, target)
+        self._constants = scoring_constants(config, target) | dependent_launch(target.has_dependent_launch)
+        self._constants["STAGES"] = self._constants.pop("num_stages")
         if decoding:
             self._constants["TOKENS"] = min(self._constants["TOKENS"], pow2_ceil(decode_tokens(config)))
         self.tokens: int = self._constants["TOKENS"]
@@ -173,7 +173,10 @@ def _score_kernel(
     BLOCK: tl.constexpr,
     NATIVE: tl.constexpr,
     EXPONENT_BYTES: tl.constexpr,
+    STAGES: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
+    follow(DEPENDENT)
     tile_row = first_row + tl.program_id(0) * TOKENS
     row = tile_row + tl.arange(0, TOKENS)
     request = tl.load(request_ids + row, row < stop_row, -1)
@@ -205,7 +208,8 @@ def _score_kernel(
         start = first_key + tl.program_id(1) * span
         table_row = block_table + current.to(tl.int64) * table_width
         next_page = _page_of(table_row, start, end, PAGE, BLOCK)
-        for block in range(bound(start), bound(tl.minimum(start + span, end)), BLOCK):
+        # Given to the loop, and not only to the kernel, its stages prefetch the scales too.
+        for block in tl.range(bound(start), bound(tl.minimum(start + span, end)), BLOCK, num_stages=STAGES):
             # Looked up a round early, the page lets the compiler prefetch keys as if they were contiguous.
             page, next_page = next_page, _page_of(table_row, block + BLOCK, end, PAGE, BLOCK)
             page = tl.minimum(tl.maximum(page, 0), pages - 1).to(tl.int64)

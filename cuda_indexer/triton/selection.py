@@ -11,7 +11,7 @@ import triton.language as tl
 
 from dsa_indexer.cuda.pipeline import Ranking
 from dsa_indexer.cuda.scheduling import ranking_bytes
-from dsa_indexer.cuda.triton.jit import bound, kernel
+from dsa_indexer.cuda.triton.jit import bound, dependent_launch, follow, kernel
 from dsa_indexer.cuda.triton.ranking import keep_best, tile_columns
 from dsa_indexer.intmath import ceil_div, pow2_ceil
 
@@ -71,7 +71,9 @@ class Selector:
 
 
 class TritonRanking(Ranking):
-    def __init__(self, selector: Selector, memory: torch.Tensor, rows: int, keys: int, window: int) -> None:
+    def __init__(
+        self, selector: Selector, memory: torch.Tensor, rows: int, keys: int, window: int, dependent: bool = False
+    ) -> None:
         sizes = [rows * size // 4 for size in ranking_bytes(selector, keys, window)]
         scores, self._segment_space, list_space = memory.view(torch.int32).split_with_sizes(sizes)
         self._stride, self._window = sizes[0] // rows, window
@@ -81,10 +83,11 @@ class TritonRanking(Ranking):
         self._layout = selector.topk, self._segment_space, list_space, segments, lists
         self._segment_sizes = selector.segment_keys(tile), selector.segment_words(window)
         self._maxima = self._merge = None
+        both = {"GROUP": group, **dependent_launch(dependent)}
         if _spreads(window, tile, rows * segments):
             grid = rows, segments, ceil_div(min(window, tile * group), SPREAD_STEP)
-            self._maxima = grid, {"TILE": tile, "DEPTH": depth, "GROUP": group, "STEP": SPREAD_STEP}
-        self._segments = (rows, segments), {"GROUP": group, **_constants(tile, depth)}
+            self._maxima = grid, {"TILE": tile, "DEPTH": depth, "STEP": SPREAD_STEP, **both}
+        self._segments = (rows, segments), _constants(tile, depth) | both
         if lists:
             self._merge = (rows,), _constants(TILES[-1], depth)
 
@@ -141,8 +144,10 @@ def _maxima_kernel(
     DEPTH: tl.constexpr,
     GROUP: tl.constexpr,
     STEP: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     """Spreads the reading of a few long rows over the whole GPU."""
+    follow(DEPENDENT)
     row, segment, step = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     count = tl.minimum(tl.load(visible + row), stop_key) - first_key - segment * (TILE * GROUP)
     if count > TILE and count > step * STEP:
@@ -197,7 +202,9 @@ def _segment_kernel(
     TILE: tl.constexpr,
     DEPTH: tl.constexpr,
     GROUP: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
+    follow(DEPENDENT)
     row, segment = tl.program_id(0).to(tl.int64), tl.program_id(1)
     seen = tl.load(visible + row)
     start = first_key + segment * (TILE * GROUP)

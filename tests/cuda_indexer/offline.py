@@ -44,7 +44,8 @@ def pretend(capability):
     os.environ[choice.VARIABLE] = "triton"
     triton.runtime.driver.set_active(AbsentGpu(capability))
     target.describe = lambda device, *_: target.for_capability(divmod(capability, 10), 132)
-    jit.Kernel.__getitem__ = lambda self, grid: functools.partial(self.jit.run, grid=grid, warmup=True)
+    triton.JITFunction.__getitem__ = lambda self, grid: functools.partial(self.run, grid=grid, warmup=True)
+    jit.Kernel._launch = jit.Kernel._launch_through_triton
 
 
 def built():
