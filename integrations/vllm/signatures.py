@@ -108,7 +108,7 @@ PLATFORM: tuple[Seam, ...] = (
 )
 
 V32_LAYER: tuple[Seam, ...] = (
-    Holder(f"{_V32}.attention", "fused_q fused_norm_rope sparse_attn_indexer"),
+    Holder(f"{_V32}.attention", "fused_q fused_norm_rope sparse_attn_indexer DeepSeekV2FusedQkvAProjLinear"),
     Replaced(
         f"{_V32}.common.kernels:fused_q",
         "positions q_pe q_pe_cos_sin_cache index_q index_q_cos_sin_cache ql_nope q_scale index_weights "

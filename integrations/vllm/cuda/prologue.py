@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm import envs
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from vllm.models.deepseek_v32.common import kernels as stock
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
@@ -21,6 +23,9 @@ def install() -> None:
     from vllm.models.deepseek_v32 import attention
 
     attention.fused_q, attention.fused_norm_rope = fused_q, fused_norm_rope
+    if envs.VLLM_BATCH_INVARIANT:
+        # The projection that feeds them has another kernel for a few BF16 tokens, which that mode overlooks.
+        attention.DeepSeekV2FusedQkvAProjLinear.forward = MergedColumnParallelLinear.forward
 
 
 def _in_place_of(original: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

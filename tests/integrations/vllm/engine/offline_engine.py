@@ -64,7 +64,7 @@ def serve(setup):
 def main():
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     setup = Setup(*json.loads(sys.argv[1]))
-    write_checkpoint(setup.model, Path(MODEL), setup.fp8_weights)
+    write_checkpoint(setup.model, Path(MODEL), setup.fp8_weights, real_widths=setup.batch_invariant)
     if setup.as_a100:
         from tests.integrations.vllm.engine import a100_builds
 
