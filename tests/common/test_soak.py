@@ -3,6 +3,7 @@
 DSA_SOAK_STEPS sets the number of steps.
 """
 
+import functools
 import gc
 import itertools
 import os
@@ -101,7 +102,6 @@ class Soak:
             assert compiled == 0, "something was compiled after warmup"
         assert growth.tensor_bytes <= 0, "tensors are leaking"
         assert growth.reserved_bytes <= 64 << 20, "the allocator's pool is growing"
-        # Bounded caches of launch settings are still filling.
         assert growth.python_blocks <= MOST_CACHED_BLOCKS, "Python objects are leaking"
 
     def _requests(self):
@@ -223,6 +223,9 @@ class Soak:
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
     def _usage(self):
+        for each in gc.get_objects():  # a bounded cache may still be filling
+            if type(each) is functools._lru_cache_wrapper and each.cache_info().maxsize:
+                each.cache_clear()
         gc.collect()
         blocks, device = sys.getallocatedblocks(), self.indexer.device
         if device.type == "cuda":
@@ -244,7 +247,8 @@ def soak(fields, default_steps, device, device_plans=True):
 
 
 @pytest.mark.gpu
-def test_soak_on_a_gpu():
+def test_soak_on_a_gpu(monkeypatch):
+    monkeypatch.setattr("dsa_indexer.cuda.pipeline.MOST_SPACES", 16)  # a bounded cache, which is then soon full
     soak(FULL, 10000, "cuda")
 
 

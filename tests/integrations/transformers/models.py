@@ -5,6 +5,7 @@ import copy
 import functools
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dsa_indexer.integrations.transformers import disable, enable
 from dsa_indexer.scripts.bench.transformers_models import (
@@ -59,6 +60,8 @@ def attention_hooks(model, hook):
         yield
 
 
+# Not cuDNN's, which gives a token that sees no key arbitrary values.
+@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 def require_alike(model, expected_run, run, dtype=None):
     """Each attention's output must be the expected one within rounding, and is then replaced by it.
 
