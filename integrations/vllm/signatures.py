@@ -75,7 +75,7 @@ INDEXER: tuple[Seam, ...] = (
         "query_start_loc query_start_loc_cpu seq_lens seq_lens_cpu_upper_bound block_table_tensor slot_mapping "
         "num_reqs num_actual_tokens max_query_len max_seq_len req_idx dcp_local_seq_lens_cpu_upper_bound",
     ),
-    Holder("v1.kv_cache_interface:MLAAttentionSpec", "tokens_per_state num_states get_block_stride_alignment"),
+    Holder("v1.kv_cache_interface:MLAAttentionSpec", "tokens_per_state num_states"),
     Called(
         "v1.attention.backends.utils:split_decodes_and_prefills",
         "common_attn_metadata decode_threshold require_uniform treat_short_extends_as_decodes",
@@ -128,19 +128,12 @@ V32_LAYER: tuple[Seam, ...] = (
         f"{_SPARSE}:SparseMLACommonImpl._forward_mqa_kernel",
         "self q kv_cache topk_indices valid_counts layer block_size is_decode",
     ),
-    Called(
-        f"{_SPARSE}:SparseMLACommonImpl._convert_logical_to_physical_topk",
-        "self logical_topk_indices attn_metadata block_stride_rows return_valid_counts",
-    ),
     Holder(
         f"{_SPARSE}:SparseMLACommonImpl",
-        "can_return_lse_for_decode lse_base_on_e supports_dense_mha_prefill supports_dcp supports_pcp supports_shardq",
+        "can_return_lse_for_decode lse_base_on_e supports_dense_mha_prefill supports_dcp supports_pcp supports_shardq "
+        "get_fp8_ds_mla_row_bytes",
     ),
-    Holder(f"{_SPARSE}:SparseMLACommonMetadata", "block_table block_size req_id_per_token num_decode_tokens"),
-    Called(
-        f"{_MLA}.sparse_utils:triton_convert_req_index_to_global_index",
-        "req_id block_table token_indices BLOCK_SIZE BLOCK_STRIDE_ROWS NUM_TOPK_TOKENS",
-    ),
+    Holder(f"{_SPARSE}:SparseMLACommonMetadata", "query_start_loc req_id_per_token num_decode_tokens"),
     Called(f"{_MLA}.sparse_utils:align_blocks_to_rows", "spec"),
     Called(
         "v1.attention.ops.metadata:compute_token_to_req_indices", "query_start_loc out num_mapped_tokens num_tokens"

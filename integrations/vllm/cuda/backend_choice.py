@@ -6,6 +6,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
+from dsa_indexer.integrations.vllm import releases
 from dsa_indexer.integrations.vllm.attention_name import NAME, registered
 from dsa_indexer.integrations.vllm.cuda import gpu
 
@@ -25,7 +26,9 @@ def install() -> None:
         wanted = attn_selector_config
         if selected is not None or not (wanted.use_mla and wanted.use_sparse):
             return stock_choice(selected, wanted, num_heads)
-        if not platform.get_valid_backends(platform.get_device_capability(), wanted, num_heads)[0]:
+        capability = platform.get_device_capability()
+        stock_has_none = not platform.get_valid_backends(capability, wanted, num_heads)[0]
+        if stock_has_none and _accepts(ours, capability, wanted):  # or else vLLM says why it has none
             logger.info_once(f"vLLM has no sparse attention for this GPU and these settings: using {NAME}")
             return stock_choice(ours, wanted, num_heads)
         path = stock_choice(None, wanted, num_heads)
@@ -39,7 +42,13 @@ def install() -> None:
     platform.get_attn_backend_cls = staticmethod(get_attn_backend_cls)
 
 
+def _accepts(backend: Any, capability: Any, wanted: Any) -> bool:
+    return not backend.get_class().validate_configuration(device_capability=capability, **wanted._asdict())
+
+
 def _has_faster_steps(wanted: Any, num_heads: int | None) -> bool:
+    if releases.is_later():  # no self-test reaches inside its back ends
+        return False
     is_plain = not (wanted.use_dcp or wanted.use_pcp or wanted.use_hisparse or wanted.has_sliding_window)
     is_timed = wanted.head_size == FASTER_WIDTH and num_heads is not None and num_heads <= FASTER_HEADS
     return gpu.capability() == HOPPER and is_plain and is_timed

@@ -1,6 +1,7 @@
 """vLLM's own CUDA platform with the plugin in it, on a machine that has no GPU. It makes configs, and runs nothing.
 
 A program, since vLLM settles its platform once. It reads named cases as JSON, and prints what each came to.
+A case's `RELEASE` variable stands in for vLLM's version.
 """
 
 import json
@@ -13,7 +14,7 @@ from unittest import mock
 
 import torch
 
-from dsa_indexer.integrations.vllm import general_plugin
+from dsa_indexer.integrations.vllm import general_plugin, releases
 from dsa_indexer.scripts.tiny_model import write_tiny_model
 
 
@@ -58,11 +59,14 @@ def outcome(model, arguments):
     parsed = parser.parse_args(["--model", str(model), "--dtype", "bfloat16", *arguments.split()])
     try:
         config = EngineArgs.from_cli_args(parsed).create_engine_config()
+        attention, cache_dtype = config.attention_config, config.cache_config.cache_dtype
+        heads = config.model_config.get_num_attention_heads(config.parallel_config)
+        with set_current_vllm_config(config):
+            backend = selector.get_attn_backend(
+                576, torch.bfloat16, cache_dtype, True, use_sparse=True, num_heads=heads
+            )
     except ValueError as error:
         return {"error": str(error)}
-    attention, cache_dtype = config.attention_config, config.cache_config.cache_dtype
-    with set_current_vllm_config(config):
-        backend = selector.get_attn_backend(576, torch.bfloat16, cache_dtype, True, use_sparse=True, num_heads=16)
     packed = {"dtype": torch.uint8, "state_content_bytes": 656, "kv_quant_mode": get_kv_quant_mode("fp8_ds_mla")}
     spec = backend.customize_spec(MLAAttentionSpec(block_size=64, num_kv_heads=1, head_size=576, **packed))
     return {
@@ -79,14 +83,17 @@ def outcome(model, arguments):
 
 
 if __name__ == "__main__":
-    platform, outcomes = pretend(), {}
+    platform, outcomes, installed = pretend(), {}, releases.installed()
     general_plugin()
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "model")
         write_tiny_model("tiny-deepseek", model)
         settings = json.loads((model / "config.json").read_text())
-        (model / "config.json").write_text(json.dumps({**settings, "kv_lora_rank": 512, "qk_rope_head_dim": 64}))
+        (model / "config.json").write_text(
+            json.dumps(settings | {"num_attention_heads": 128, "num_key_value_heads": 128})
+        )
         for name, (platform.capability, arguments, variables) in json.load(sys.stdin).items():
-            with mock.patch.dict(os.environ, variables):
+            release = variables.get("RELEASE") or installed
+            with mock.patch.dict(os.environ, variables), mock.patch.object(releases, "installed", return_value=release):
                 outcomes[name] = outcome(model, arguments)
     print(json.dumps(outcomes))

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from unittest import mock
 
 import pytest
@@ -195,3 +196,36 @@ def test_a_back_end_of_vllms_gives_us_its_small_and_large_steps(real, layers_tha
     model.check(*model.run([1, 1], [200, 66]))
     assert not model.run([1, 3], [201, 69])[1].any()
     model.check(*model.run([1, 4], [202, 73]))
+
+
+@pytest.mark.parametrize("cache_dtype", ["auto", "fp8_ds_mla"])
+@torch.inference_mode()
+def test_hoppers_own_back_ends_give_us_decodes_and_keep_shardqs_prefills(real, cache_dtype, monkeypatch):
+    for extension in ("vllm_flash_attn", "vllm_flash_attn.flash_attn_interface"):
+        monkeypatch.setitem(sys.modules, f"vllm.{extension}", mock.MagicMock())
+    from vllm.model_executor.layers.attention import mla_attention
+    from vllm.utils.import_utils import resolve_obj_by_qualname
+    from vllm.v1.attention.backends.mla import flashattn_mla_sparse, flashmla_sparse
+
+    from dsa_indexer.integrations.vllm import seams
+    from dsa_indexer.integrations.vllm.cuda import faster_steps
+
+    stock = flashattn_mla_sparse.FlashAttnMLASparseBackend
+    if cache_dtype == "fp8_ds_mla":
+        stock = flashmla_sparse.FlashMLASparseBackend
+    monkeypatch.setattr(mla_attention, "allocate_shardq_buffers", mock.Mock())
+    monkeypatch.setattr(seams, "shard_options", lambda config: {})
+    monkeypatch.setattr(flashmla_sparse, "num_compute_units", lambda *_: 132)
+    monkeypatch.setattr(flashmla_sparse, "current_workspace_manager", mock.MagicMock())
+    monkeypatch.setattr(flashmla_sparse, "get_mla_metadata", lambda: (None, None))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(stock.get_impl_cls(), "supports_dense_mha_prefill", False)
+    monkeypatch.setattr(stock.get_impl_cls(), "forward_mqa", lambda *_: "vLLM's")
+    model = Layer(real, resolve_obj_by_qualname(faster_steps.derive_from(stock)), cache_dtype, ranks=2)
+    layer = model.layer
+    assert layer.impl.use_shardq
+    q, *results = model.run([1, 2], [200, 66])
+    model.check(q, *results)
+    others = layer.kv_cache, model.metadata[layer.layer_name], layer
+    model.check(q, *layer.impl.forward_mqa(q, *others))  # in one tensor, as ShardQ passes its decodes
+    assert layer.impl.forward_mqa(torch.cat((q, q), 1), *others) == "vLLM's"

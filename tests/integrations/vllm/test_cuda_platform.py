@@ -12,13 +12,18 @@ from tests.support.paths import ROOT
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("absent-gpu")]
 
 OURS = {"backend": "DSA_INDEXER", "batch_invariant": True}
+STOCK = {"has_our_kernels": False}
 # The GPU, the arguments, the environment, and what they must come to.
 SERVED = {
     "ampere": ((8, 0), "", {}, {**OURS, "has_fp8": False, "cache_dtype": "auto"}),
     "ada-fp8": ((8, 9), "--kv-cache-dtype fp8", {}, {**OURS, "has_fp8": True, "cache_dtype": "fp8_ds_mla"}),
     "ampere-dcp": ((8, 0), "-tp 2 -dcp 2", {}, OURS),
-    "hopper": ((9, 0), "-tp 2", {}, {"backend": "FLASH_ATTN_MLA_SPARSE", "has_our_kernels": True, "shardq": True}),
-    "hopper-fp8": ((9, 0), "--kv-cache-dtype fp8", {}, {"backend": "FLASHMLA_SPARSE", "has_our_kernels": True}),
+    "hopper": ((9, 0), "-tp 8", {}, {"backend": "FLASH_ATTN_MLA_SPARSE", "has_our_kernels": True, "shardq": True}),
+    "hopper-fp8": ((9, 0), "-tp 8 --kv-cache-dtype fp8", {}, {"backend": "FLASHMLA_SPARSE", "has_our_kernels": True}),
+    "hopper-many-heads": ((9, 0), "-tp 4", {}, STOCK),
+    "hopper-dcp": ((9, 0), "-tp 8 -dcp 2", {}, STOCK),
+    "hopper-named": ((9, 0), "-tp 8 --attention-backend FLASH_ATTN_MLA_SPARSE", {}, STOCK),
+    "hopper-later-release": ((9, 0), "-tp 8", {"RELEASE": "0.99.0"}, STOCK),
     "asked-for": ((9, 0), "--attention-backend DSA_INDEXER --kv-cache-dtype fp8", {}, OURS),
     "batch-invariant": ((9, 0), "", {"VLLM_BATCH_INVARIANT": "1"}, OURS),
     "blackwell": ((10, 0), "", {}, {"logits_dtype": "float32"}),
@@ -31,6 +36,7 @@ REFUSED = {
     "ampere-e5m2": ((8, 0), "--kv-cache-dtype fp8_e5m2", {}, "--kv-cache-dtype must be one of"),
     "blackwell-bf16": ((10, 0), "--attention-config.indexer_logits_dtype bfloat16", {}, "float32, got bfloat16"),
 }
+NO_BACKEND = {"small-blocks": ((9, 0), "--block-size 32", {})}
 
 
 def python(*arguments, text="", **variables):
@@ -42,7 +48,7 @@ def python(*arguments, text="", **variables):
 
 @pytest.fixture(scope="module")
 def outcomes():
-    cases = {name: case[:3] for name, case in {**REFUSED, **SERVED}.items()}
+    cases = {name: case[:3] for name, case in {**NO_BACKEND, **REFUSED, **SERVED}.items()}
     return json.loads(python("-m", "tests.integrations.vllm.absent_gpu", text=json.dumps(cases)))
 
 
@@ -60,6 +66,10 @@ def test_the_blocks_of_an_fp8_cache_start_on_whole_rows(outcomes, name):
 def test_refused_as_the_config_is_made(outcomes, name):
     assert "unset DSA_INDEXER" in outcomes[name]["error"]
     assert REFUSED[name][3] in outcomes[name]["error"]
+
+
+def test_vllm_gives_its_own_reasons_where_ours_would_not_serve_either(outcomes):
+    assert "No valid attention backend" in outcomes["small-blocks"]["error"]
 
 
 def test_a_spawned_process_reads_the_back_ends_name_before_it_loads_plugins(outcomes):
