@@ -60,7 +60,7 @@ def _integers(values: torch.Tensor) -> tuple[int, int, int]:
 @triton.jit
 def _read(address: tl.tensor, stride: tl.tensor, size: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """As `rows.narrowed`, in int64."""
-    offset = index * stride
+    address, offset = address.to(tl.int64), index * stride  # the interpreter makes a low address int32
     if size == 4:
         values = tl.load(address.to(tl.pointer_type(tl.int32)) + offset, mask, 0).to(tl.int64)
     else:

@@ -1,6 +1,9 @@
 """The planning kernel against the arithmetic of `planning/lengths.py`."""
 
+import mmap
+import platform
 import random
+import sys
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from dsa_indexer.planning import lengths
 from dsa_indexer.sharding.key_shard import KeyShard
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+MAP_32BIT = 0x40
 BROKEN = (-(2**31), -5, -1, 0, 1, 70, 5000, 2**31 - 1)
 
 
@@ -73,3 +77,12 @@ def test_broken_steps_agree_or_stay_in_bounds_and_store_nothing():
 @pytest.mark.parametrize("requests", [planning.BLOCK - 1, planning.BLOCK, planning.BLOCK + 1])
 def test_steps_of_many_programs(requests):
     assert_agree(random_step(requests, requests, broken=False))
+
+
+@pytest.mark.skipif((DEVICE, sys.platform, platform.machine()) != ("cpu", "linux", "x86_64"), reason="needs MAP_32BIT")
+def test_lengths_at_an_address_that_fits_32_bits():
+    """Debian's Python has its heap there."""
+    step, memory = random_step(0, 3, False), mmap.mmap(-1, 4096, mmap.MAP_PRIVATE | MAP_32BIT)
+    low = torch.frombuffer(memory, dtype=torch.int32)[:3].copy_(step.seq_lens)
+    assert low.data_ptr() < 2**31
+    assert_agree(step._replace(seq_lens=low))
