@@ -40,7 +40,7 @@ struct Shared {
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
 // A thread copies 16 bytes of each tile. The columns are dealt so that lane i of each four receives the products of
-// chain i: the even or the odd of 32 heads, as general.cuh adds them up.
+// chain i: the even or the odd of 32 heads, as general/scorer.cuh adds them up.
 DEVICE void fetch_queries(const Arguments& args, const int* rows, int count) {
   static_assert(16 * DECODE_THREADS == TILE_VECTORS * DIM);
   const int own = threadIdx.x / 8, chunk = threadIdx.x % 8, chain = own / 32 * 2 + own % 2, link = own % 32 / 2;

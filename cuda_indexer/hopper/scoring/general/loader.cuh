@@ -1,0 +1,134 @@
+// The loader warpgroup, which sends its block's share of the keys and queries through the ring.
+
+#pragma once
+
+#include "include/ptx/async_copy.cuh"
+#include "include/ptx/thread.cuh"
+#include "include/warps.cuh"
+#include "scoring/general/bands.cuh"
+#include "scoring/general/ring.cuh"
+#include "scoring/launch.cuh"  // generated from launch.py
+#include "scoring/shares.cuh"
+
+namespace scoring::general {
+
+DEVICE void send_keys(const Arguments& args, Ring& ring, int request, const Job& job) {
+  const int thread = threadIdx.x % STAGE_VECTORS, lane = lane_index();
+  const bool aligned = (reinterpret_cast<uint64_t>(args.keys) | args.key_page_stride) % 16 == 0;
+  const int* table = args.block_table + request * args.table_width;
+  int pages[KEY_STAGES], offsets[KEY_STAGES];
+#pragma unroll
+  for (int part = 0; part < KEY_STAGES; ++part) {
+    const uint32_t position = args.first_key + min(job.key + part * STAGE_VECTORS + thread, job.end - 1);
+    pages[part] = table[position / args.page_keys];
+    offsets[part] = position % args.page_keys;
+  }
+#pragma unroll 1
+  for (int part = 0; part < KEY_STAGES; ++part) {
+    const int page = min(max(pages[0], 0), args.pages - 1), offset = offsets[0];
+#pragma unroll
+    for (int later = 1; later < KEY_STAGES; ++later)
+      pages[later - 1] = pages[later], offsets[later - 1] = offsets[later];
+    ring.wait_until_empty();
+    if (thread == 0) shared().jobs[ring.stage] = job;
+    if (job.key + part * STAGE_VECTORS + thread - lane < job.end) {
+      uint8_t* vectors = shared().vectors[ring.stage];
+      const int64_t own = page * args.key_page_stride + offset * DIM;
+      cp_async_4(&shared().factors[ring.stage][thread], args.scales + page * args.scale_page_stride + offset);
+      // Key i keeps its chunk c at c ^ (i / 4 % 8), since a fragment reads every fourth key.
+      if (aligned) {
+#pragma unroll
+        for (int four = 0; four < 8; ++four) {
+          const int owner = 4 * four + lane / 8, chunk = lane % 8;
+          const uint8_t* source = args.keys + __shfl_sync(ALL_LANES, own, owner) + 16 * chunk;
+          cp_async_16(vectors + (thread - lane + owner) * DIM + 16 * (chunk ^ four), source);
+        }
+      } else {
+#pragma unroll 1
+        for (int byte = 0; byte < DIM; ++byte) vectors[thread * DIM + (byte ^ 16 * (lane / 4))] = args.keys[own + byte];
+      }
+    }
+    ring.send();
+  }
+}
+
+// Each warp copies one share.
+DEVICE void copy_shares(const Share* tile, int stage, int vectors) {
+  constexpr int TERM_CHUNKS = sizeof(Share::terms) / 16;
+  const int share = threadIdx.x % STAGE_VECTORS / 32, chunk = lane_index(), column = 2 * share + chunk / 8;
+  void* target = &shared().factors[stage][share * WEIGHT_PITCH + 4 * (chunk - TERM_CHUNKS)];
+  if (chunk < TERM_CHUNKS) target = shared().vectors[stage] + (STAGE_VECTORS + column) * DIM + 16 * (chunk % 8 ^ column);
+  if (share * SHARE_HEADS < vectors && 16 * chunk < SHARE_BYTES)
+    cp_async_16(target, reinterpret_cast<const uint8_t*>(tile + share) + 16 * chunk);
+}
+
+// The columns are dealt so that lane i of each four receives the products of vectors 32i to 32i + 31.
+template <bool SHARES> DEVICE void send_queries(const Arguments& args, Ring& ring, int row, int stop_row) {
+  const int thread = threadIdx.x % STAGE_VECTORS, vectors = (stop_row - row) * HEADS;
+  const int64_t first = int64_t(row) * HEADS;
+  const uint8_t* source = args.q + first * DIM + 16 * thread;
+  ring.wait_until_empty();
+#pragma unroll
+  for (int sixteen = 0; sixteen < 8; ++sixteen) {
+    const int column = 64 * (sixteen % 2) + 8 * (thread / 16) + 2 * (sixteen / 2) + thread / 8 % 2;
+    uint8_t* target = shared().vectors[ring.stage] + column * DIM + 16 * (thread % 8 ^ column % 8);
+    if (16 * sixteen < vectors) cp_async_16(target, source + 16 * sixteen * DIM);
+  }
+  if (SHARES)
+    copy_shares(shares(args) + row * (HEADS / SHARE_HEADS), ring.stage, vectors);
+  else if (thread < vectors)
+    cp_async_4(&shared().factors[ring.stage][thread / 32 * WEIGHT_PITCH + thread % 32], args.weights + first + thread);
+  if (thread < min(TILE_TOKENS, stop_row - row))
+    cp_async_4(&shared().visible[ring.stage][thread], args.visible + row + thread);
+  ring.send();
+}
+
+// Sends the work that lies between two of the band's own costs.
+template <bool SHARES>
+DEVICE void send_band(const Arguments& args, Ring& ring, const Band& band, int stop_row, int from, int to) {
+  const int cost = block_cost(stop_row - band.first_row);
+  for (int block = from / cost; block * cost < to; ++block) {
+    const int first = band.first_row + max(from - block * cost, 0) * TILE_TOKENS;
+    const int stop = min(band.first_row + min(to - block * cost, cost) * TILE_TOKENS, stop_row);
+    if (first >= stop) continue;
+    send_keys(args, ring, band.request, {first, stop, block * BLOCK_KEYS, band.end});
+    for (int row = first; row < stop; row += TILE_TOKENS) send_queries<SHARES>(args, ring, row, stop);
+  }
+}
+
+// Sends this block's share of the round of groups that starts at `group`.
+template <bool SHARES> DEVICE void send_round(const Arguments& args, Ring& ring, int group) {
+  const bool in_round = lane_index() < ROUND_GROUPS && (group + lane_index()) * GROUP_ROWS < args.rows;
+  const int total = warp_sum(in_round ? shared().group_costs[group + lane_index()] : 0);
+  // Both count from the row that the search has reached.
+  int from = share_start(total, blockIdx.x), to = share_start(total, blockIdx.x + 1);
+  if (from == to) return;
+  for (int cost; (cost = shared().group_costs[group]) <= from; ++group) from -= cost, to -= cost;
+  for (int row = group * GROUP_ROWS, open_row = row; to > 0 && row < args.rows; row += 32) {
+    if (shared().one_band[row / GROUP_ROWS]) open_row = row, row += GROUP_ROWS - 32;
+    const Band own = bands_ending_in(args, row, open_row);
+    const int through = sum_through_lane(own.cost);
+    uint32_t mine = __ballot_sync(ALL_LANES, own.cost && through > from && through - own.cost < to);
+    for (; mine; mine &= mine - 1) {
+      const int lane = __ffs(mine) - 1;
+      const Band band = {__shfl_sync(ALL_LANES, own.first_row, lane), __shfl_sync(ALL_LANES, own.request, lane),
+                         __shfl_sync(ALL_LANES, own.end, lane), __shfl_sync(ALL_LANES, own.cost, lane)};
+      const int before = __shfl_sync(ALL_LANES, through, lane) - band.cost;
+      send_band<SHARES>(args, ring, band, row + lane + 1, max(from - before, 0), min(to - before, band.cost));
+    }
+    const int passed = __shfl_sync(ALL_LANES, through, 31);
+    from -= passed, to -= passed;
+  }
+}
+
+template <bool SHARES> DEVICE void load(const Arguments& args) {
+  Ring ring;
+#pragma unroll 1
+  for (int group = 0; group * GROUP_ROWS < args.rows; group += ROUND_GROUPS) send_round<SHARES>(args, ring, group);
+  ring.wait_until_empty();
+  if (threadIdx.x % STAGE_VECTORS == 0) shared().jobs[ring.stage] = {};
+  ring.send();
+  cp_async_wait_all();
+}
+
+}  // namespace scoring::general
