@@ -76,7 +76,7 @@ class HopperPipeline(Pipeline[HopperSelector]):
                     space = scratch + 4 * rows * stride
                     queries = self._quantizer.queries(launcher, step.q, step.weights, first_row, rows, space)
                 ranked = window + carried // 2 if keys > topk else 0
-                grid, bitmap_words = self._selection_grid(rows, ranked, launch.only_decodes)
+                grid = self._selection_grid(rows, ranked, launch.only_decodes)
                 to_maxima = self._selector.maxima_words(window) if scored and scores_out is None else 0
                 for first_key in range(0, keys, window) if scored else (0,):
                     span, decoded = (first_key, min(first_key + window, keys)), 0
@@ -94,7 +94,6 @@ class HopperPipeline(Pipeline[HopperSelector]):
                         span[1],  # stop_key
                         topk,
                         carried // 2,  # depth
-                        bitmap_words,
                         sample_start,
                         keys,
                         False,  # visible_is_new
@@ -117,9 +116,8 @@ class HopperPipeline(Pipeline[HopperSelector]):
                 if keys:
                     rows, own_out = stop_row - first_row, out[first_row].data_ptr()
                     queries = self._quantizer.queries(launcher, step.q, step.weights, first_row, rows, scratch)
-                    self.scorer.score(
-                        launcher, step, launch, queries, scratch, Window(0, keys, 0, own_out, out.stride(0), 0), {}
-                    )
+                    window = Window(0, keys, 0, own_out, out.stride(0), sample_start=0, in_scratch=False)
+                    self.scorer.score(launcher, step, launch, queries, scratch, window, {})
 
     def queries(self, launch: Launch, step: Operands, space: Space) -> tuple[torch.Tensor, torch.Tensor]:
         launcher, first_row, address = self._launcher, launch.first_row, space.q.data_ptr()
@@ -154,7 +152,7 @@ class HopperPipeline(Pipeline[HopperSelector]):
         note_compiled((build, kernel, self.device) for build in self.builds for kernel in build.kernels)
         return launcher
 
-    def _choose_selection_grid(self, rows: int, keys: int, only_decodes: bool) -> tuple[Grid, int]:
+    def _choose_selection_grid(self, rows: int, keys: int, only_decodes: bool) -> Grid:
         clusters_at_once = functools.partial(self._launcher.clusters_at_once, selection.SELECT_BEST)
         return grids.choose_grid(rows, keys, only_decodes, self._multiprocessors, clusters_at_once)
 

@@ -1,7 +1,7 @@
 // Scores decodes, whose time goes mostly on reading keys. It gives general.cuh's bits.
 //
 // Each block works through its list from jobs.cuh, and holds the queries of the rows that share a job's keys. Each warp
-// streams 16 keys at a time through a ring of its own, so no warp waits for another's memory. The keys are the first
+// streams 32 keys at a time through a ring of its own, so no warp waits for another's memory. The keys are the first
 // that the L2 cache evicts, which leaves it to the scores.
 
 #pragma once
@@ -20,8 +20,11 @@
 namespace scoring::decode {
 
 constexpr int DEPTH = 2;  // of a warp's ring; a deeper one only lengthens the memory's queues
-constexpr int LAUNCH_STEPS = 3;  // selection takes this long to start
-static_assert(DECODE_WARPS % 4 == 0 && WARP_KEYS == 16, "a warpgroup multiplies 64 keys");
+constexpr int LAUNCH_STEPS = 2;  // selection takes this long to start
+// Row r + 8h of a warp's matrix m is key 4r + 2h + m. The keys are copied in pieces, with gaps that stagger eight rows
+// across the banks.
+constexpr int PIECE_KEYS = 4, PIECE_PITCH = PIECE_KEYS * DIM + 16;
+static_assert(DECODE_WARPS % 4 == 0 && WARP_KEYS == 2 * PAGE_RUN && PAGE_RUN == 16);
 
 struct alignas(16) Token {
   float* scores;
@@ -30,34 +33,29 @@ struct alignas(16) Token {
 
 struct Shared {
   uint8_t queries[HELD_VECTORS * DIM];
-  uint8_t keys[DECODE_WARPS][DEPTH][WARP_KEYS * DIM];
+  uint8_t keys[DECODE_WARPS][DEPTH][WARP_KEYS / PIECE_KEYS * PIECE_PITCH];
   float scales[DECODE_WARPS][DEPTH][WARP_KEYS];
   float weights[HELD_VECTORS];
-  Token tokens[HELD_VECTORS / TILE_VECTORS][2];  // for each half of a tile
+  Token tokens[HELD_TOKENS];
   Mbarrier filled[DECODE_WARPS][DEPTH];
 };
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
-// A thread copies 16 bytes of each tile. The columns are dealt so that lane i of each four receives the products of
+// A warp copies four vectors at a time. The columns are dealt so that lane i of each four receives the products of
 // chain i: the even or the odd of 32 heads, as general/scorer.cuh adds them up.
 DEVICE void fetch_queries(const Arguments& args, const int* rows, int count) {
-  static_assert(16 * DECODE_THREADS == TILE_VECTORS * DIM);
-  const int own = threadIdx.x / 8, chunk = threadIdx.x % 8, chain = own / 32 * 2 + own % 2, link = own % 32 / 2;
-  const int column = link / 2 * 8 + chain * 2 + link % 2;
-  const int listed = rows[min(lane_index(), count - 1)];
+  const int listed = rows[min(lane_index(), count - 1)], chunk = lane_index() % 8;
 #pragma unroll 1
-  for (int tile = 0; tile * TILE_TOKENS < count; ++tile) {
-    const int token = tile * TILE_TOKENS + own / HEADS, vector = tile * TILE_VECTORS;
-    const int source = __shfl_sync(ALL_LANES, listed, token) * HEADS + own % HEADS;
-    cp_async_16(shared().queries + (vector + column) * DIM + 16 * (chunk ^ column % 8), args.q + source * DIM + 16 * chunk);
-    if (chunk == 0) cp_async_4(&shared().weights[vector + link / 4 * 16 + 4 * chain + link % 4], args.weights + source);
+  for (int first = 4 * warp_index(); first < ceil_div(count, TILE_TOKENS) * TILE_VECTORS; first += 4 * DECODE_WARPS) {
+    const uint32_t vector = first + lane_index() / 8, own = vector % TILE_VECTORS, tile = vector - own;
+    const uint32_t chain = own / 32 * 2 + own % 2, link = own % 32 / 2, column = link / 2 * 8 + chain * 2 + link % 2;
+    const uint32_t source = __shfl_sync(ALL_LANES, listed, vector / HEADS) * HEADS + vector % HEADS;
+    cp_async_16(shared().queries + (tile + column) * DIM + 16 * (chunk ^ column % 8), args.q + source * DIM + 16 * chunk);
+    if (chunk == 0) cp_async_4(&shared().weights[tile + link / 4 * 16 + 4 * chain + link % 4], args.weights + source);
   }
-  if (threadIdx.x < HELD_TOKENS) {
-    Token* halves = shared().tokens[0] + threadIdx.x * 2 / TILE_TOKENS;
-    halves[0] = {args.out + listed * args.out_stride, threadIdx.x < count ? scored_keys(args, listed) : 0};
-    if (TILE_TOKENS == 1) halves[1] = {};
-  }
+  if (threadIdx.x < HELD_TOKENS)
+    shared().tokens[threadIdx.x] = {args.out + listed * args.out_stride, threadIdx.x < count ? scored_keys(args, listed) : 0};
 }
 
 struct Place {
@@ -70,73 +68,108 @@ DEVICE Place locate(const Arguments& args, int listed_page, uint32_t offset) {
   return {args.keys + page * args.key_page_stride + offset * DIM, args.scales + page * args.scale_page_stride + offset};
 }
 
-DEVICE void fetch_keys(Place place, int warp, int stage) {
+// Lanes `owner` and the next know where the two runs of the warp's keys are.
+DEVICE void fetch_keys(Place place, int owner, int warp, int stage) {
   Mbarrier& filled = shared().filled[warp][stage];
+  Place runs[2];
+#pragma unroll
+  for (int run = 0; run < 2; ++run)
+    runs[run] = {from_lane(place.keys, owner + run), from_lane(place.scales, owner + run)};
+  if (!elect_one()) return;
   filled.arrive_expect_tx(WARP_KEYS * (DIM + 4));
-  cp_async_bulk_evict_first(shared().keys[warp][stage], place.keys, WARP_KEYS * DIM, filled);
-  cp_async_bulk_evict_first(shared().scales[warp][stage], place.scales, WARP_KEYS * 4, filled);
+#pragma unroll
+  for (int key = 0; key < WARP_KEYS; key += PIECE_KEYS)
+    cp_async_bulk_evict_first(shared().keys[warp][stage] + key / PIECE_KEYS * PIECE_PITCH,
+                              runs[key / PAGE_RUN].keys + key % PAGE_RUN * DIM, PIECE_KEYS * DIM, filled);
+#pragma unroll
+  for (int run = 0; run < 2; ++run)
+    cp_async_bulk_evict_first(shared().scales[warp][stage] + run * PAGE_RUN, runs[run].scales, PAGE_RUN * 4, filled);
 }
 
-// The keys lie as in their page, where eight rows of a fragment would share their banks. So each pair of keys reads its
-// steps in another order, and the lanes put them back.
-DEVICE void take_keys(uint32_t (&keys)[4][4], const uint8_t* stored) {
-  const int lane = lane_index();
-#pragma unroll
-  for (int step = 0; step < 4; ++step)
-    ldmatrix_x4(keys[step], stored + lane % 16 * DIM + 32 * (step ^ lane / 2 % 4) + lane / 16 * 16);
-#pragma unroll
-  for (int distance = 1; distance < 4; distance *= 2) {
-    const bool swapped = lane / 8 & distance;
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      if (i / 4 & distance) continue;
-      const uint32_t low = keys[i / 4][i % 4], high = keys[i / 4 + distance][i % 4];
-      keys[i / 4][i % 4] = swapped ? high : low, keys[i / 4 + distance][i % 4] = swapped ? low : high;
-    }
+// A warp's keys. A lane ends with the scores of OWN adjacent ones.
+struct Keys {
+  static constexpr int OWN = TILE_TOKENS;
+  uint32_t matrices[2][4][4];
+  float scales[OWN];
+
+  static DEVICE int first_own() {
+    const int lane = lane_index();
+    return lane / 4 * 4 + lane % 2 * 2 + (OWN == 1 ? lane / 2 % 2 : 0);
   }
+
+  DEVICE void take(int warp, int stage) {
+    const int lane = lane_index(), key = lane % 8 * 4 + lane / 8 % 2 * 2;
+    const uint8_t* row = shared().keys[warp][stage] + key / PIECE_KEYS * PIECE_PITCH + key % PIECE_KEYS * DIM;
+#pragma unroll
+    for (int matrix = 0; matrix < 2; ++matrix)
+#pragma unroll
+      for (int step = 0; step < 4; ++step)
+        ldmatrix_x4(matrices[matrix][step], row + lane / 16 * 16 + matrix * DIM + 32 * step);
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) scales[i] = shared().scales[warp][stage][first_own() + i];
+  }
+};
+
+// Of two lanes `distance` apart, the lower returns the sum of their `low`, and the upper that of their `high`.
+DEVICE float sum_in_pair(float low, float high, int distance) {
+  const bool upper = lane_index() & distance;
+  return (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, distance);
 }
 
-// Scores a warp's keys, of which the lane writes `key`, against a tile of the queries.
-DEVICE void score_tile(const uint32_t (&keys)[4][4], float scale, int key, int to_sample, int tile) {
-  const int lane = lane_index();
-  float products[32], chains[2] = {};
-  wgmma_async(products, keys, shared().queries + tile * TILE_VECTORS * DIM);
+// Scores a warp's keys, of which the lane writes those from `key` on, against a tile of the queries.
+DEVICE void score_tile(const Keys& keys, int key, int to_sample, bool aligned, int tile) {
+  const uint8_t* columns = shared().queries + tile * TILE_VECTORS * DIM;
   alignas(16) float weights[16];
 #pragma unroll
   for (int i = 0; i < 16; i += 4)
     *reinterpret_cast<float4*>(weights + i) =
-        *reinterpret_cast<const float4*>(&shared().weights[tile * TILE_VECTORS + 4 * i + lane % 4 * 4]);
-  const Token token = shared().tokens[tile][lane % 4 / 2];
-  float* out = opaque(token.scores + key);
-  wgmma_wait<0>(products);
+        *reinterpret_cast<const float4*>(&shared().weights[tile * TILE_VECTORS + 4 * i + lane_index() % 4 * 4]);
+  const Token token = shared().tokens[tile * TILE_TOKENS + lane_index() / 2 % TILE_TOKENS];
+  float sums[2];
+  // SUMS
 #pragma unroll
-  for (int i = 0; i < 32; ++i)
-    chains[i / 2 % 2] = fmaf(relu(products[i]), weights[i / 4 * 2 + i % 2], chains[i / 2 % 2]);
-  float sum = (lane % 2 ? chains[1] : chains[0]) + __shfl_xor_sync(ALL_LANES, lane % 2 ? chains[0] : chains[1], 1);
-  if (TILE_TOKENS == 1) sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-  if (key < token.end) *out = sum * scale;
-  if (key < token.end & to_sample != 0) out[to_sample] = sum * scale;
+  for (int matrix = 0; matrix < 2; ++matrix) {
+    float products[32], chains[2] = {};
+    // These are never read. Were they alike, ptxas would take both matrices' sums for the same, and drop one.
+#pragma unroll
+    for (float& product : products) product = matrix;
+    wgmma_async<64>(products, keys.matrices[matrix], columns);
+    wgmma_wait<0, 64>(products);
+#pragma unroll
+    for (int i = 0; i < 32; ++i)
+      chains[i % 2] = fmaf(relu(products[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]), weights[i / 2], chains[i % 2]);
+    sums[matrix] = sum_in_pair(chains[0], chains[1], 1);
+  }
+  // END
+  const float score = (Keys::OWN == 1 ? sum_in_pair(sums[0], sums[1], 2) : sums[0]) * keys.scales[0];
+  float* out = opaque(token.scores + key);
+  if constexpr (Keys::OWN == 1) {
+    if (key < token.end) *out = score;
+  } else {
+    store_pair(out, {score, sums[1] * keys.scales[Keys::OWN - 1]}, token.end - key, aligned);
+  }
+  if (key < token.end & to_sample != 0) out[to_sample] = score;
 }
 
 // Takes `job.steps` of keys past `count` rows. The ring has taken `turns` steps before.
 DEVICE void score_rows(const Arguments& args, const Job& job, const int* rows, int count, uint32_t turns, bool is_last) {
+  constexpr int KNOWN_STEPS = 16;
   const int warp = warp_index(), lane = lane_index(), first_key = job.first_step * STEP_KEYS + warp * WARP_KEYS;
   const int* table = args.block_table + job.request * args.table_width;
-  // Each lane fetches one step in 32, and looks its page up well before. Past the row's end, it takes the last keys.
-  const auto position = [&](int step) {
-    return uint32_t(args.first_key + min(first_key + (step + lane) * STEP_KEYS, (job.end - 1) & -WARP_KEYS));
-  };
+  // Each lane looks up the page of one run in 32, well before it is fetched. Past the row's end, it takes the last keys.
   uint32_t next_page, next_offset;
   const auto look_up = [&](int step) {
-    next_page = table[position(step) / args.page_keys], next_offset = position(step) % args.page_keys;
+    const int key = min(first_key + (step + lane / 2) * STEP_KEYS + lane % 2 * PAGE_RUN, (job.end - 1) & -PAGE_RUN);
+    const uint32_t position = args.first_key + key;
+    next_page = table[position / args.page_keys], next_offset = position % args.page_keys;
   };
   look_up(0);
   Place place;
-  const auto fetch = [&](int step) {
-    if (step % 32 == 0) place = locate(args, next_page, next_offset);
-    if (step % 32 == 16) look_up(step + 16);
+  const auto fetch = [&](uint32_t step) {
+    if (step % KNOWN_STEPS == 0) place = locate(args, next_page, next_offset);
+    if (step % KNOWN_STEPS == KNOWN_STEPS / 2) look_up(step + KNOWN_STEPS / 2);
     __syncwarp();
-    if (step < job.steps && step % 32 == lane) fetch_keys(place, warp, (turns + step) % DEPTH);
+    if (step < job.steps) fetch_keys(place, step % KNOWN_STEPS * 2, warp, (turns + step) % DEPTH);
   };
   __syncthreads();
   fetch_queries(args, rows, count);
@@ -145,19 +178,19 @@ DEVICE void score_rows(const Arguments& args, const Job& job, const int* rows, i
   cp_async_wait_all();
   fence_proxy_async();
   __syncthreads();
+  const bool aligned = (reinterpret_cast<uint64_t>(args.out) | 4 * args.out_stride) % 8 == 0;
 #pragma unroll 1
   for (int step = 0; step < job.steps; ++step) {
-    const int stage = (turns + step) % DEPTH, own = lane / 4 + lane % 2 * 8;
+    const int stage = (turns + step) % DEPTH;
     shared().filled[warp][stage].wait((turns + step) / DEPTH % 2);
-    const float scale = shared().scales[warp][stage][own];
-    uint32_t keys[4][4];
-    take_keys(keys, shared().keys[warp][stage]);
-    const int key = first_key + step * STEP_KEYS + own, to_sample = distance_to_sample(args, key);
-    score_tile(keys, scale, key, to_sample, 0);
+    Keys keys;
+    keys.take(warp, stage);
+    const int key = first_key + step * STEP_KEYS + Keys::first_own(), to_sample = distance_to_sample(args, key);
+    score_tile(keys, key, to_sample, aligned, 0);
     fetch(step + DEPTH);  // no sooner: a copy can overtake reads whose results have not been used
     if (is_last && step + LAUNCH_STEPS >= job.steps) pdl_trigger();
 #pragma unroll 1
-    for (int tile = 1; tile * TILE_TOKENS < count; ++tile) score_tile(keys, scale, key, to_sample, tile);
+    for (int tile = 1; tile * TILE_TOKENS < count; ++tile) score_tile(keys, key, to_sample, aligned, tile);
   }
 }
 
@@ -165,8 +198,8 @@ DEVICE void score_rows(const Arguments& args, const Job& job, const int* rows, i
 
 EXPORT_SHARED_SIZE(score_decodes, scoring::decode::Shared);
 
-// It takes pages of a multiple of WARP_KEYS that start on 16 bytes. Its registers leave room for a block of selection.
-KERNEL_WITHIN(96) score_decodes(const scoring::Arguments args) {
+// It takes pages of a multiple of PAGE_RUN that start on 16 bytes. Its registers leave room for a block of selection.
+KERNEL_WITHIN(128) score_decodes(const scoring::Arguments args) {
   using namespace scoring;
   using namespace decode;
   if (lane_index() < DEPTH) shared().filled[threadIdx.x / 32][lane_index()].init(1);

@@ -39,17 +39,17 @@ DEVICE int* sorted_rows(const Arguments& args) { return args.jobs + JOB_WORDS * 
 namespace jobs {
 
 // A step takes as long as reading its keys, or as taking them in and scoring its tiles. A job first waits for memory.
-constexpr int READ_COST = 22, TAKE_COST = 7, TILE_COST = 8, START_COST = 40;
+constexpr int READ_COST = 22, TAKE_COST = 4, TILE_COST = 7, START_COST = 26;
 constexpr int COMPARED_AT_ONCE = 16;  // pages, for a lane
 
 struct Segment {
-  int first, rows, first_step, steps, cost_before;
+  int first, rows, first_step, steps, turn_cost, cost_before;
 };
 
 struct Shared {
-  Segment segments[2 * DECODE_THREADS];
-  int rows[DECODE_THREADS], steps[DECODE_THREADS];
-  int common[DECODE_THREADS + 1];  // steps that a row shares with the one before it
+  Segment segments[2 * MOST_DECODES];
+  int rows[MOST_DECODES], steps[MOST_DECODES];
+  int common[MOST_DECODES + 1];  // steps that a row shares with the one before it
   int warp_sums[32];
   int rank, match, ticket;
 };
@@ -78,7 +78,7 @@ DEVICE int first_difference(const int* one, const int* other, int count) {
 
 // Puts the block's row in its place. A thread compares it with one other row, and its warp helps if they begin alike.
 DEVICE void rank_row(const Arguments& args) {
-  const int row = blockIdx.x, other = lane_index() * DECODE_WARPS + warp_index();
+  const int row = blockIdx.x, other = lane_index() * (MOST_DECODES / 32) + warp_index();
   const int end = scored_keys(args, row), other_end = scored_keys(args, other);
   const int request = args.request_ids[row], other_request = args.request_ids[min(other, args.rows - 1)];
   const int *pages = args.block_table + request * args.table_width;
@@ -111,11 +111,27 @@ DEVICE int match_in_given_order(const Arguments& args, int row) {
   return follows && scored_keys(args, row - 1) <= scored_keys(args, row) ? 0 : NO_MATCH;
 }
 
-DEVICE int turn_cost(int rows) { return max(READ_COST, TAKE_COST + TILE_COST * ceil_div(pass_rows(rows), TILE_TOKENS)); }
-DEVICE int turns(const Segment& segment) { return segment.steps * passes(segment.rows); }
+DEVICE int scoring_cost(int rows) { return TAKE_COST + TILE_COST * ceil_div(pass_rows(rows), TILE_TOKENS); }
+DEVICE int turns(const Segment& segment) { return segment.steps > 0 ? segment.steps * passes(segment.rows) : 0; }
+DEVICE int cost(const Segment& segment) { return segment.steps > 0 ? START_COST + turns(segment) * segment.turn_cost : 0; }
 
-DEVICE int cost(const Segment& segment) {
-  return segment.steps > 0 ? START_COST + turns(segment) * turn_cost(segment.rows) : 0;
+DEVICE int sum_in_block(int value) {
+  const int total = prefix_in_block(value, shared().warp_sums).total;
+  __syncthreads();
+  return total;
+}
+
+// Blocks that mostly score leave their share of the memory's bandwidth to those that mostly read.
+DEVICE void cost_turns(Segment (&own)[2]) {
+  int reading = 0, working = 0;
+#pragma unroll
+  for (Segment& segment : own) {
+    segment.turn_cost = segment.steps > 0 ? scoring_cost(segment.rows) : 0;
+    reading += turns(segment) * READ_COST, working += turns(segment) * max(segment.turn_cost, READ_COST);
+  }
+  const int read_cost = READ_COST * int64_t(sum_in_block(reading)) / max(sum_in_block(working), 1);
+#pragma unroll
+  for (Segment& segment : own) segment.turn_cost = max(segment.turn_cost, read_cost);
 }
 
 // The steps at which row `place` and the one before it part, unless an earlier pair of the same rows parts there too.
@@ -142,6 +158,7 @@ DEVICE Totals list_segments(const Arguments& args) {
     const int first_step = max(shared().common[place], shared().common[place + 1]);
     own[0] = shared_segment(place), own[1] = {place, 1, first_step, shared().steps[place] - first_step};
   }
+  cost_turns(own);
   Prefix costs = prefix_in_block(cost(own[0]) + cost(own[1]), shared().warp_sums);
   __syncthreads();
   Prefix places = prefix_in_block((own[0].steps > 0) + (own[1].steps > 0), shared().warp_sums);
@@ -155,13 +172,13 @@ DEVICE Totals list_segments(const Arguments& args) {
 }
 
 DEVICE int turns_before(const Segment& segment, int spent) {
-  return min(max(spent - segment.cost_before - START_COST, 0) / turn_cost(segment.rows), turns(segment));
+  return min(max(spent - segment.cost_before - START_COST, 0) / segment.turn_cost, turns(segment));
 }
 
 DEVICE void deal(const Arguments& args, int block, int segments, int total) {
   const int from = int64_t(total) * block / args.blocks, to = int64_t(total) * (block + 1) / args.blocks;
   int index = 0;
-  for (int stride = DECODE_THREADS; stride; stride /= 2)
+  for (int stride = MOST_DECODES; stride; stride /= 2)
     if (index + stride < segments && shared().segments[index + stride].cost_before <= from) index += stride;
   Job* last = nullptr;
   for (; index < segments && shared().segments[index].cost_before < to; ++index) {
@@ -184,7 +201,7 @@ DEVICE void deal(const Arguments& args, int block, int segments, int total) {
 EXPORT_SHARED_SIZE(list_jobs, scoring::jobs::Shared);
 
 // With a block for each row, it sorts them, and the last block to finish goes on. With one block, it keeps their order.
-KERNEL(scoring::DECODE_THREADS) list_jobs(const scoring::Arguments args) {
+KERNEL(scoring::MOST_DECODES) list_jobs(const scoring::Arguments args) {
   using namespace scoring;
   using namespace jobs;
   if (threadIdx.x == 0) shared().rank = 0, shared().match = NO_MATCH, shared().common[args.rows] = 0;
@@ -209,5 +226,5 @@ KERNEL(scoring::DECODE_THREADS) list_jobs(const scoring::Arguments args) {
   if (place < args.rows) shared().common[place] = match % 2 ? match / 2 * args.page_keys / STEP_KEYS : shared().steps[place - 1];
   __syncthreads();
   const Totals totals = list_segments(args);
-  for (int block = place; block < args.blocks; block += DECODE_THREADS) deal(args, block, totals.segments, totals.cost);
+  for (int block = place; block < args.blocks; block += MOST_DECODES) deal(args, block, totals.segments, totals.cost);
 }

@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     from dsa_indexer.cuda.hopper.runtime.driver import Launcher
 
 HEAD_COUNTS, HEAD_DIM = (32, 64), 128
-GENERAL_THREADS, DECODE_THREADS = 384, 512
+GENERAL_THREADS, DECODE_THREADS = 384, 384
 MOST_ROWS = 32768  # in one launch of the general kernel
-WARP_KEYS = 16  # that a warp of the decode kernel copies at once, from one page
+MOST_DECODES = 512  # in one launch of the decode kernel; LIST_JOBS has a thread for each
+WARP_KEYS, PAGE_RUN = 32, 16  # that a warp of the decode kernel takes in a step, and how many must lie in one page
 HELD_VECTORS = 512  # tokens times heads, for one pass of the decode kernel over their keys
 JOB_WORDS = 12
-SHARE_HEADS, SHARE_BYTES, SHARE_THREADS = 32, 400, 256  # see shares.cuh
+SLICE_HEADS = 32  # of a token, which one lane of the general kernel sums at once
+SHARE_THREADS = 128
 
 
 class Arguments(NamedTuple):
@@ -52,6 +54,7 @@ class Arguments(NamedTuple):
     sample_start: Int32  # from a row's first score; 0 if no sample is wanted
     sample_to_maxima: Int32  # from a sampled score to the best of its group, for the kernels that write those
     blocks: Int32  # that the jobs are dealt to
+    in_scratch: Int32
 
 
 # By whether they read shares, and whether they write maxima.
@@ -75,11 +78,13 @@ def build(heads: int) -> Build:
         "GENERAL_THREADS": GENERAL_THREADS,
         "DECODE_THREADS": DECODE_THREADS,
         "MOST_ROWS": MOST_ROWS,
+        "MOST_DECODES": MOST_DECODES,
         "WARP_KEYS": WARP_KEYS,
+        "PAGE_RUN": PAGE_RUN,
         "HELD_VECTORS": HELD_VECTORS,
         "JOB_WORDS": JOB_WORDS,
-        "SHARE_HEADS": SHARE_HEADS,
-        "SHARE_BYTES": SHARE_BYTES,
+        "SLICE_HEADS": SLICE_HEADS,
+        "SHARE_BYTES": _share_size(heads),
         "SHARE_THREADS": SHARE_THREADS,
         "SAMPLE_STRIDE": SAMPLE_STRIDE,
     }
@@ -88,7 +93,12 @@ def build(heads: int) -> Build:
 
 def share_bytes(config: IndexerConfig) -> int:
     """For a row, or 0 if prefills are to round as decodes do."""
-    return config.num_heads // SHARE_HEADS * SHARE_BYTES if decode_tokens(config) < UNIFORM_DECODE_TOKENS else 0
+    return _share_size(config.num_heads) if decode_tokens(config) < UNIFORM_DECODE_TOKENS else 0
+
+
+def _share_size(heads: int) -> int:
+    """See shares.cuh."""
+    return 2 * HEAD_DIM + heads // SLICE_HEADS * 4 * (SLICE_HEADS + 4)
 
 
 class Piece(NamedTuple):
@@ -109,19 +119,20 @@ class Window(NamedTuple):
     out_stride: int
     sample_start: int
     sample_to_maxima: int = 0  # or 0, if no maxima are wanted
+    in_scratch: bool = True  # whose rows are aligned and padded, and may hold scores of keys that they do not see
 
 
 class Scorer:
     def __init__(self, config: IndexerConfig, device: torch.device, multiprocessors: int) -> None:
         self.build = build(config.num_heads)
-        self.streams = config.page_keys % WARP_KEYS == 0 and decode_tokens(config) * config.num_heads <= HELD_VECTORS
-        self._heads, self._share_bytes = config.num_heads, share_bytes(config)
+        self.streams = config.page_keys % PAGE_RUN == 0 and decode_tokens(config) * config.num_heads <= HELD_VECTORS
+        self._share_bytes = share_bytes(config)
         self._page_keys, self._topk, self._blocks = config.page_keys, config.topk, multiprocessors
         self._q_bytes, self._weight_bytes = config.num_heads * HEAD_DIM, 4 * config.num_heads
         self._general_grid = Grid(multiprocessors, 1, GENERAL_THREADS)
         self._decode_grid = Grid(multiprocessors, 1, DECODE_THREADS)
         self._tickets = torch.zeros(1, dtype=torch.int32, device=device)
-        self._unplanned_jobs = torch.empty(self._job_words(DECODE_THREADS), dtype=torch.int32, device=device)
+        self._unplanned_jobs = torch.empty(self._job_words(MOST_DECODES), dtype=torch.int32, device=device)
         self._pieces = functools.lru_cache(maxsize=1024)(self._cut)
 
     def job_lists(self, launches: Iterable[Launch]) -> list[tuple[Launch, Piece, int]]:
@@ -153,7 +164,7 @@ class Scorer:
             unscored=self._topk,
             blocks=self._blocks,
         )
-        launcher.launch(LIST_JOBS, Grid(piece.rows, 1, DECODE_THREADS), arguments)
+        launcher.launch(LIST_JOBS, Grid(piece.rows, 1, MOST_DECODES), arguments)
 
     def score(
         self,
@@ -176,7 +187,7 @@ class Scorer:
         key_stride, scale_stride = pages.stride()[0], scales.stride()[0]
         streams = self.streams and (key_address | scale_address | key_stride | 4 * scale_stride) % 16 == 0
         (q, weights), (requests, width), first_row = queries, table.shape, launch.first_row
-        first_key, stop_key, unscored, out, out_stride, sample_start, sample_to_maxima = window
+        first_key, stop_key, unscored, out, out_stride, sample_start, sample_to_maxima, in_scratch = window
         shares = space + (launch.stop_row - first_row) * (self._q_bytes + self._weight_bytes)
         by_shares, decoded = self._share_bytes > 0 and not launch.only_decodes, 0
         for row, rows, decodes in self._pieces(launch, streams):
@@ -208,15 +219,16 @@ class Scorer:
                 sample_start,
                 sample_to_maxima,
                 self._blocks,
+                in_scratch,
             )
             if not decodes:
                 if by_shares and first_key == 0:
-                    grid = Grid(ceil_div(rows * self._heads, SHARE_THREADS), 1, SHARE_THREADS)
+                    grid = Grid(ceil_div(rows, SHARE_THREADS // 32), 1, SHARE_THREADS)
                     launcher.launch(PREPARE_SHARES, grid, arguments)
                 launcher.launch(GENERAL_KERNELS[by_shares, sample_to_maxima > 0], self._general_grid, arguments)
                 continue
             if jobs is self._unplanned_jobs:
-                launcher.launch(LIST_JOBS, Grid(1, 1, DECODE_THREADS), arguments)
+                launcher.launch(LIST_JOBS, Grid(1, 1, MOST_DECODES), arguments)
             launcher.launch(SCORE_DECODES, self._decode_grid, arguments)
             decoded += rows
         return decoded
@@ -227,7 +239,7 @@ class Scorer:
         decodes = rows if launch.only_decodes else launch.stop_decode
         if not streams or (decodes > launch.first_prefill and not launch.only_decodes):
             decodes = 0
-        kinds = (0, decodes, DECODE_THREADS, True), (decodes, rows, MOST_ROWS, False)
+        kinds = (0, decodes, MOST_DECODES, True), (decodes, rows, MOST_ROWS, False)
         return tuple(
             Piece(first, min(most, stop - first), kind)
             for start, stop, most, kind in kinds

@@ -15,18 +15,22 @@ namespace scoring {
 constexpr float MOST_TERM_ERROR = 0x1p-8f;  // of the halved magnitudes, so a quarter of what a score may err by
 constexpr float SAFE_MAGNITUDE = 0x1p60f;   // within this and its reciprocal, no sum leaves FP32's normal range
 
-// What one lane of a scorer needs for its 32 heads of a token.
+constexpr int SLICES = HEADS / SLICE_HEADS;
+
+// What one lane of a scorer needs for a slice of a token's heads.
 struct alignas(16) Factors {
-  float weights[SHARE_HEADS];
+  float weights[SLICE_HEADS];
   float term_scales[2];
-  float floor;  // of a product, before its magnitude is taken: -inf, or 0 in a share that keeps relu and has no terms
+  float floor;  // of a product, before its magnitude is taken: -inf, or 0 for a token that keeps relu and has no terms
+  int seen;
 };
 
+// A token's part in scoring by magnitudes.
 struct Share {
   uint32_t terms[2][DIM / 4];
-  Factors factors;
+  Factors slices[SLICES];
 };
-static_assert(sizeof(Share) == SHARE_BYTES && SHARE_HEADS == 32 && DIM == 4 * 32);
+static_assert(sizeof(Share) == SHARE_BYTES && SLICE_HEADS == 32 && DIM == 4 * 32);
 
 DEVICE Share* shares(const Arguments& args) { return reinterpret_cast<Share*>(args.shares); }
 
@@ -54,11 +58,12 @@ DEVICE uint32_t take_term(float (&rest)[4], float scale) {
 }
 
 // The warp fills in the terms, unless they would miss u by too much.
-DEVICE bool find_terms(const uint8_t* queries, float weight, uint32_t (&terms)[2], float (&scales)[2]) {
+DEVICE bool find_terms(const uint8_t* queries, const float (&weights)[SLICES], uint32_t (&terms)[2],
+                       float (&scales)[2]) {
   float rest[4] = {}, magnitudes[4] = {};
 #pragma unroll
-  for (int head = 0; head < SHARE_HEADS; ++head) {
-    const float half = __shfl_sync(ALL_LANES, weight, head) / 2;
+  for (int head = 0; head < HEADS; ++head) {
+    const float half = __shfl_sync(ALL_LANES, weights[head / SLICE_HEADS] / 2, head % SLICE_HEADS);
     const float4 four = widen_four(reinterpret_cast<const uint32_t*>(queries + head * DIM)[lane_index()]);
     const float values[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
@@ -81,23 +86,30 @@ DEVICE bool find_terms(const uint8_t* queries, float weight, uint32_t (&terms)[2
 
 }  // namespace scoring
 
-// A warp takes a share. A decode keeps relu, so that it gets the bits that the decode kernel would give it.
+// A warp takes a token. A decode keeps relu, so that it gets the bits that the decode kernel would give it.
+// The last rows go first, which leaves in the L2 cache those that the scorer begins with.
 KERNEL(scoring::SHARE_THREADS) prepare_shares(const scoring::Arguments args) {
   using namespace scoring;
   pdl_wait_and_trigger();
-  const int index = blockIdx.x * (SHARE_THREADS / 32) + warp_index(), row = index / (HEADS / SHARE_HEADS);
-  if (row >= args.rows) return;
-  const int lane = lane_index();
-  const float weight = args.weights[index * SHARE_HEADS + lane];
+  const int row = args.rows - 1 - blockIdx.x * (SHARE_THREADS / 32) - warp_index(), lane = lane_index();
+  if (row < 0) return;
+  const int seen = args.visible[row];
+  if (seen <= args.unscored) return;
+  float weights[SLICES];
+#pragma unroll
+  for (int slice = 0; slice < SLICES; ++slice) weights[slice] = args.weights[row * HEADS + slice * SLICE_HEADS + lane];
   uint32_t terms[2] = {};
   float scales[2] = {-0.0f, -0.0f};  // adding -0 changes no sum
-  const bool has_terms = !args.decoding[row] && args.visible[row] > args.unscored &&
-                         find_terms(args.q + int64_t(index) * SHARE_HEADS * DIM, weight, terms, scales);
-  Share& share = shares(args)[index];
+  const bool has_terms = !args.decoding[row] && find_terms(args.q + row * HEADS * DIM, weights, terms, scales);
+  Share& share = shares(args)[row];
   share.terms[0][lane] = terms[0], share.terms[1][lane] = terms[1];
-  share.factors.weights[lane] = has_terms ? weight / 2 : weight;
-  if (lane == 0) {
-    share.factors.term_scales[0] = scales[0], share.factors.term_scales[1] = scales[1];
-    share.factors.floor = has_terms ? __int_as_float(0xFF800000) : 0;
+#pragma unroll
+  for (int slice = 0; slice < SLICES; ++slice) {
+    Factors& factors = share.slices[slice];
+    factors.weights[lane] = has_terms ? weights[slice] / 2 : weights[slice];
+    if (lane == 0) {
+      factors.term_scales[0] = scales[0], factors.term_scales[1] = scales[1];
+      factors.floor = has_terms ? __int_as_float(0xFF800000) : 0, factors.seen = seen;
+    }
   }
 }

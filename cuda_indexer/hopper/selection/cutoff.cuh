@@ -28,7 +28,6 @@ DEVICE void add_bins(int (&counts)[THREAD_BINS], const int* bins) {
 }
 
 // The bins of two ranks, counted from 1 at the best, in the sum of the blocks' histograms.
-// In a cluster, it overwrites the list's columns.
 DEVICE Range find_bins(int first_rank, int last_rank, int blocks) {
   __syncthreads();
   const int lowest = BINS - THREAD_BINS * int(threadIdx.x + 1);
@@ -38,8 +37,8 @@ DEVICE Range find_bins(int first_rank, int last_rank, int blocks) {
   for (int count : counts) own += count;
   if (blocks > 1) {
     // Other blocks' memory is slow, so only the threads that hold a rank will read their bins.
-    int& posted = shared().columns[threadIdx.x];
-    posted = own;
+    int& posted = shared().posted_sums[threadIdx.x % LEAST_THREADS];
+    if (lowest >= 0) posted = own;
     cluster_sync();
 #pragma unroll
     for (int other = 1; other < MOST_BLOCKS; ++other)
@@ -111,13 +110,13 @@ DEVICE Range narrow(Range range, int blocks, int topk, int enough, CountScores c
   }
 }
 
-// Bins of equal width. Whatever its ends, a higher score never gets a lower bin, and NaN gets the first.
-struct Ruler {
-  static constexpr int LAST_BYTE = 4 * BINS - 1;  // it measures in bytes of the bins, which spares a shift
+// COUNT bins of equal width. Whatever its ends, a higher score never gets a lower bin, and NaN gets the first.
+template <int COUNT> struct Ruler {
+  static constexpr int LAST_BYTE = 4 * COUNT - 1;  // it measures in bytes of the bins, which spares a shift
   float origin, length, reciprocal;
 
-  DEVICE Ruler(int low, int high, float stretch = 1)
-      : origin(from_ordinal(low)), length(stretch * (from_ordinal(high) - origin)), reciprocal(__fdividef(1, length)) {}
+  DEVICE Ruler(int low, int high)
+      : origin(from_ordinal(low)), length(from_ordinal(high) - origin), reciprocal(__fdividef(1, length)) {}
 
   DEVICE int bin(float value) const {
     // From 2^23 on, a float's last bit counts ones.
@@ -130,59 +129,20 @@ struct Ruler {
     const float low = edge(4 * bins.low - 0.55f), high = edge(4 * bins.high + 3.55f);
     const bool ordered = low <= high;
     return {ordered && bins.low > 0 ? to_ordinal(low) : -INFINITE,
-            ordered && bins.high < BINS - 1 ? to_ordinal(high) : INFINITE, bins.above, bins.inside};
+            ordered && bins.high < COUNT - 1 ? to_ordinal(high) : INFINITE, bins.above, bins.inside};
   }
 };
 
-// Clears the bins, and lays them over `stretch` times the range of some of the block's spans' scores. Only the warps
-// that are `loaded` have one.
-DEVICE Ruler lay_bins(const Span& span, bool loaded, float stretch) {
+// Clears the bins, and lays them over the range of four scores from each thread, but for NaN.
+DEVICE Ruler<BINS> lay_bins(float4 scores) {
   clear_bins();
-  int low = INFINITE, high = -INFINITE;
-  if (loaded) {
-    float least = from_ordinal(low), most = from_ordinal(high);
-#pragma unroll
-    for (int i = 0; i < 32; i += 8) least = fminf(least, span.values[i]), most = fmaxf(most, span.values[i]);
-    low = __reduce_min_sync(ALL_LANES, to_ordinal(least)), high = __reduce_max_sync(ALL_LANES, to_ordinal(most));
-  }
+  const float least = fminf(fminf(fminf(scores.x, scores.y), fminf(scores.z, scores.w)), from_ordinal(INFINITE));
+  const float most = fmaxf(fmaxf(fmaxf(scores.x, scores.y), fmaxf(scores.z, scores.w)), from_ordinal(-INFINITE));
+  const int low = __reduce_min_sync(ALL_LANES, to_ordinal(least)), high = __reduce_max_sync(ALL_LANES, to_ordinal(most));
   if (lane_index() == 0) shared().warp_lows[threadIdx.x / 32] = low, shared().warp_highs[threadIdx.x / 32] = high;
   __syncthreads();
   const int warp = lane_index() & (blockDim.x / 32 - 1);
-  return Ruler(__reduce_min_sync(ALL_LANES, shared().warp_lows[warp]),
-               __reduce_max_sync(ALL_LANES, shared().warp_highs[warp]), stretch);
-}
-
-// Narrows `range`, whose scores are all in `list`, to the one of rank `topk`, unless too many are close to it.
-// The bins must be clear.
-DEVICE Range find_in_list(Range range, Scores list, int topk) {
-  int above = range.above;
-  Scores few = list;
-  if (list.count > FEW) {
-    const Ruler ruler(range.low, range.high);
-    if (threadIdx.x == 0) shared().few_count = 0;
-    visit(list, [&](int, float value) { atomicAdd(&shared().bins[ruler.bin(value)], 1); });
-    const Range bin = find_bins(topk - above, topk - above, 1);
-    if (bin.inside > FEW) return range;
-    visit(list, [&](int, float value) {
-      if (ruler.bin(value) == bin.low) shared().few[atomicAdd(&shared().few_count, 1)] = value;
-    });
-    above += bin.above, few = {shared().few, bin.inside};
-    __syncthreads();
-  }
-  // Each warp holds them all, and ranks some.
-  static_assert(FEW == 2 * 32);
-  const int lane = lane_index();
-  const float nan = __int_as_float(NOT_A_NUMBER);
-  const float one = lane < few.count ? few.values[lane] : nan,
-              other = lane + 32 < few.count ? few.values[lane + 32] : nan;
-#pragma unroll 1
-  for (int i = warp_index(); i < few.count; i += blockDim.x / 32) {
-    const float own = few.values[i];
-    const int better = above + warp_sum((one > own) + (other > own)), tied = warp_sum((one == own) + (other == own));
-    if (better < topk && topk <= better + tied) shared().found = {to_ordinal(own), to_ordinal(own), better, tied};
-  }
-  __syncthreads();
-  return shared().found;
+  return {__reduce_min_sync(ALL_LANES, shared().warp_lows[warp]), __reduce_max_sync(ALL_LANES, shared().warp_highs[warp])};
 }
 
 }  // namespace selection

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from dsa_indexer.cuda.hopper.runtime.build import Grid
-from dsa_indexer.cuda.hopper.selection.launch import LEAST_THREADS, LIST, MOST_BLOCKS, MOST_THREADS, SAMPLE_STRIDE, SPAN
+from dsa_indexer.cuda.hopper.selection.launch import LEAST_THREADS, MOST_BLOCKS, MOST_THREADS, SAMPLE_STRIDE, SPAN
 from dsa_indexer.cuda.scheduling import ranking_bytes
 from dsa_indexer.intmath import ceil_div, round_up
 
@@ -46,16 +46,15 @@ class HopperSelector:
         return lists // 4, sample_start, (lists + scores + segments) // 4
 
 
-def cluster_grid(rows: int, keys: int, blocks: int, threads: int) -> tuple[Grid, int]:
-    """The grid for rows of up to `keys`, and the words in each block's bitmap."""
+def cluster_grid(rows: int, keys: int, blocks: int, threads: int) -> Grid:
+    """The grid for rows of up to `keys`, with room for each block's bitmap."""
     bitmap_words = max(ceil_div(keys, blocks * SPAN) * SPAN, min(round_up(keys, SPAN), _held_scores(threads))) // 32
-    pool_words = LIST if blocks > 1 else 0
-    return Grid(rows, blocks, threads, 4 * (bitmap_words + pool_words)), bitmap_words
+    return Grid(rows, blocks, threads, 4 * bitmap_words)
 
 
 def choose_grid(
     rows: int, keys: int, only_decodes: bool, multiprocessors: int, clusters_at_once: Callable[[Grid], int]
-) -> tuple[Grid, int]:
+) -> Grid:
     """Few rows get a cluster each, and many get small blocks."""
     threads = _threads(keys, DECODE_CLUSTER_THREADS) if only_decodes else MOST_THREADS
     for blocks in CLUSTER_SIZES if keys > _held_scores(threads) else ():
@@ -63,7 +62,7 @@ def choose_grid(
         if keys > blocks * LEAST_PART and (may_share or rows * blocks <= multiprocessors):
             chosen = cluster_grid(rows, keys, blocks, threads)
             turns = MOST_DECODE_TURNS if may_share and keys > blocks * LONG_DECODE_PART else 1
-            if rows <= turns * clusters_at_once(chosen[0]):
+            if rows <= turns * clusters_at_once(chosen):
                 return chosen
     threads = _threads(keys, MANY_ROWS_THREADS)
     if not only_decodes and keys > _held_scores(threads) and rows <= multiprocessors:

@@ -22,7 +22,6 @@ class Arguments(NamedTuple):
     stop_key: Int32
     topk: Int32
     depth: Int32
-    bitmap_words: Int32
     sample_start: Int32  # from a row's first score; the carried scores' sample precedes it
     keys: Int32  # in all the windows; a row that claims more is cut to these
     visible_is_new: Int32  # whether the kernel just before may have written it

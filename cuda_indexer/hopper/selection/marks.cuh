@@ -72,9 +72,9 @@ DEVICE void sweep(Span& span, Scores scores, Range range, Inside treatment, Maxi
 DEVICE void mark(uint32_t column) { atomicOr(&bitmap()[column / 32], 1u << column % 32); }
 
 DEVICE void mark_listed(float cutoff) {
-  visit({shared().values, shared().tally.inside}, [&](int i, float value) {
-    const int column = shared().columns[i];
-    if (value >= cutoff) mark(column);
+  visit_list([&](int i, float value) {
+    const uint32_t column = shared().columns[i];
+    atomicOr(&bitmap()[column / 32], uint32_t(value >= cutoff) << column % 32);
   });
 }
 
@@ -83,7 +83,7 @@ DEVICE int mark_listed_but_ties(float cutoff) {
   clear_bins();
   if (threadIdx.x == 0) shared().few_count = 0;
   __syncthreads();
-  visit({shared().values, shared().tally.inside}, [&](int i, float value) {
+  visit_list([&](int i, float value) {
     if (value > cutoff) mark(shared().columns[i]);
     if (value == cutoff) atomicAdd(&span_ties()[shared().columns[i] / SPAN], 1), atomicAdd(&shared().few_count, 1);
   });
@@ -147,14 +147,18 @@ DEVICE int list_marked(int count) {
   return prefix.total;
 }
 
-// The same for a word a thread, of which so many bits are set that testing each beats searching for them.
-DEVICE int list_densely_marked(int count) {
+// The same for a word a thread. If they are DENSE, so many bits are set that testing each beats searching for them.
+template <bool DENSE> DEVICE int list_marked_words(int count) {
   __syncthreads();
   const int first = 32 * threadIdx.x;
   const uint32_t word = first < count ? bitmap()[threadIdx.x] : 0;
   const Prefix prefix = prefix_in_block(__popc(word), shared().warp_sums);
-  if (!word) return prefix.total;
   int* next = shared().columns + prefix.before;
+  if (!DENSE) {
+#pragma unroll 1
+    for (uint32_t left = word; left; left &= left - 1) *next++ = first + __ffs(left) - 1;
+  }
+  if (!DENSE || !word) return prefix.total;
   int* cursors[4] = {next, next + __popc(word << 24), next + __popc(word << 16), next + __popc(word << 8)};
 #pragma unroll
   for (int turn = 0; turn < 32; ++turn) {

@@ -19,7 +19,7 @@ class HopperRanking(Ranking):
     def __init__(
         self,
         launcher: "Launcher",
-        choose_grid: Callable[[int, int, bool], tuple[Grid, int]],
+        choose_grid: Callable[[int, int, bool], Grid],
         selector: HopperSelector,
         memory: torch.Tensor,
         launch: Launch,
@@ -29,7 +29,7 @@ class HopperRanking(Ranking):
         self.scores = memory.view(torch.float32).view(rows, self._stride)[:, carried:]
         self._launcher, self._launch, self._topk, self._depth = launcher, launch, selector.topk, carried // 2
         ranked = launch.window + self._depth if launch.keys > selector.topk else 0
-        self._grid, self._bitmap_words = choose_grid(rows, ranked, launch.only_decodes)
+        self._grid = choose_grid(rows, ranked, launch.only_decodes)
 
     def select(self, visible: torch.Tensor, first_key: int, out: torch.Tensor, scores_out: torch.Tensor | None) -> None:
         for_scores = (0, 0, 0) if scores_out is None else (scores_out.data_ptr(), *scores_out.stride())
@@ -44,7 +44,6 @@ class HopperRanking(Ranking):
             min(first_key + self._launch.window, self._launch.keys),  # stop_key
             self._topk,
             self._depth,
-            self._bitmap_words,
             self.sample_start,
             self._launch.keys,
             True,  # visible_is_new

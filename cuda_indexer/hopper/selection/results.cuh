@@ -66,7 +66,7 @@ template <bool WITH_SCORES> DEVICE void write_listed(const Arguments& args, cons
   }
 #pragma unroll 1
   for (int i = threadIdx.x; i < count; i += blockDim.x)
-    part.list[i] = part.own.values[shared().columns[i]], shared().columns[i] = position(i);
+    shared().values[i] = part.own.values[shared().columns[i]], shared().columns[i] = position(i);
   sync(part.blocks);  // nor overwrite what is carried
   const auto carry = [&](int place, float score) {
     carried_scores[place] = score;
@@ -75,7 +75,7 @@ template <bool WITH_SCORES> DEVICE void write_listed(const Arguments& args, cons
   };
 #pragma unroll 1
   for (int i = threadIdx.x; i < count; i += blockDim.x)
-    carried_positions[kept.before + i] = shared().columns[i], carry(kept.before + i, part.list[i]);
+    carried_positions[kept.before + i] = shared().columns[i], carry(kept.before + i, shared().values[i]);
 #pragma unroll 1
   for (int i = kept.total + threadIdx.x; i < args.depth && blockIdx.y == 0; i += blockDim.x)
     carry(i, __int_as_float(NOT_A_NUMBER));

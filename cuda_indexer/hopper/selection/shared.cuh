@@ -48,17 +48,18 @@ struct Tally {
   int above, inside;
 };
 
-// A bitmap follows it and, in a cluster, room for every block's list together.
+// A bitmap follows it.
 struct alignas(16) Shared {
   int bins[BINS + 4];  // scores out of range are counted past the end, which spares a branch
   float values[LIST];
   int columns[LIST];
-  float few[FEW];
+  float few[FEW], posted_few[FEW];  // the row's, and the block's own among NaN
+  int posted_sums[LEAST_THREADS];  // of each thread's bins
   int warp_sums[32], warp_lows[32], warp_highs[32];
   Range found;
   Gaps gaps[2];
-  Tally tally, earlier;  // the block's own, and those of the blocks before it in its cluster
-  int few_count, tied, kept;
+  Tally tally;
+  int earlier_few, few_count, tied, kept;
 };
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
@@ -84,15 +85,11 @@ DEVICE Prefix prefix_in_cluster(int& mailbox, int value, int blocks) {
   return prefix_at(lane_index() < blocks ? *map_shared_rank(&mailbox, lane_index()) : 0, blockIdx.y);
 }
 
-// The block calls `use(i, score)` for a list's scores, four to a thread. NaN fills the last four.
-template <class Use> DEVICE void visit(Scores list, Use use) {
+// The block calls `use(i, score)` for the scores that it listed.
+template <class Use> DEVICE void visit_list(Use use) {
+  const int count = min(shared().tally.inside, LIST);
 #pragma unroll 1
-  for (int first = 4 * threadIdx.x; first < list.count; first += 4 * blockDim.x) {
-    const float4 four = *reinterpret_cast<const float4*>(list.values + first);
-    const float values[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) use(first + i, first + i < list.count ? values[i] : __int_as_float(NOT_A_NUMBER));
-  }
+  for (int i = threadIdx.x; i < count; i += blockDim.x) use(i, shared().values[i]);
 }
 
 // SPAN scores in a warp's registers. Eight lanes hold eight lines of 32, each lane four scores of each line.
@@ -180,7 +177,6 @@ struct Part {
   Scores row, own;
   int carried, blocks, start;
   bool in_last_window;
-  float* list;  // of the whole row
 
   DEVICE Part(const Arguments& args, int seen) {
     carried = args.first_key ? args.depth : 0;
@@ -190,7 +186,6 @@ struct Part {
     start = blockIdx.y * length;
     own = {row.values + start, max(min(row.count - start, length), 0)};
     in_last_window = seen <= args.stop_key;
-    list = blocks > 1 ? reinterpret_cast<float*>(bitmap() + args.bitmap_words) : shared().values;
   }
 };
 

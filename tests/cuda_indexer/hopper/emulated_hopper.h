@@ -325,13 +325,17 @@ template <int> void setmaxnreg_dec() {}
 template <int> void setmaxnreg_inc() {}
 template <class T> T* opaque(T* pointer) { return pointer; }
 inline void prefetch_l2(const void*) {}
-inline void store_run(float* out, float4 values, int count, bool aligned, int to_copy) {
+inline bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
+inline void store_pair(float* out, float2 values, int count, bool aligned) {
+  if (aligned && count >= 2) *reinterpret_cast<float2*>(out) = values;
+  else if (count > 0) __builtin_memcpy(out, &values, count > 1 ? 8 : 4);
+}
+inline void store_run(float* out, float4 values, int count, bool aligned) {
   if (aligned && count >= 4) *reinterpret_cast<float4*>(out) = values;
   else if (count > 0) __builtin_memcpy(out, &values, 4 * (count < 4 ? count : 4));
-  if (to_copy && count > 0) out[to_copy] = values.x;
 }
-inline void store_if(bool wanted, float* out, float value) {
-  if (wanted) *out = value;
+template <class T> void store_if(bool wanted, float* out, T value) {
+  if (wanted) *reinterpret_cast<T*>(out) = value;
 }
 inline float relu(float value) { return value <= 0 ? 0 : value; }
 inline float at_least(float floor, float value) { return value <= floor ? floor : value; }
@@ -377,14 +381,14 @@ inline void ldmatrix_x4(uint32_t (&words)[4], const void* row) {
     words[word] = reinterpret_cast<const uint32_t*>(rows[8 * word + lane / 4])[lane % 4];
 }
 
-template <int COUNT> void wgmma_async(float (&d)[COUNT], const uint32_t (&rows)[4][4], const void* columns) {
+template <int COLUMNS> void wgmma_async(float* d, const uint32_t (&rows)[4][4], const void* columns) {
   const uint8_t* bytes = static_cast<const uint8_t*>(columns);
   if ((bytes - shared_memory()) % 1024) __builtin_trap();
-  std::fill(d, d + COUNT, NAN);
-  emulation::self->warp->products[threadIdx.x % 32].push_back({d, rows, bytes, 2 * COUNT});
+  std::fill(d, d + COLUMNS / 2, NAN);
+  emulation::self->warp->products[threadIdx.x % 32].push_back({d, rows, bytes, COLUMNS});
 }
 
-template <int LATER, int COUNT> void wgmma_wait(float (&)[COUNT]) {
+template <int LATER, int> void wgmma_wait(float*) {
   __syncwarp();
   auto& lanes = emulation::self->warp->products;
   while (threadIdx.x % 32 == 0 && lanes[0].size() > LATER)

@@ -16,7 +16,7 @@ from dsa_indexer.cuda.hopper.scoring import launch as scoring
 from dsa_indexer.cuda.hopper.selection import grids
 from dsa_indexer.cuda.hopper.selection import launch as selection
 from dsa_indexer.cuda.scheduling import UNIFORM_DECODE_TOKENS
-from dsa_indexer.intmath import round_up
+from dsa_indexer.intmath import ceil_div, round_up
 from dsa_indexer.scripts.check import subject
 from dsa_indexer.scripts.check.command import CASES
 from dsa_indexer.scripts.support import verify
@@ -25,6 +25,7 @@ from tests.cuda_indexer.hopper import emulated_hopper
 
 FP8 = torch.float8_e4m3fn
 K = 1024
+STEP_KEYS = scoring.DECODE_THREADS // 32 * scoring.WARP_KEYS
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=["emulated", "sm_90"])
@@ -107,7 +108,7 @@ def select_directly(device, scores, lengths, topk, window, blocks, threads, kern
     visible = torch.tensor(lengths, dtype=torch.int32, device=device)
     out = torch.full((len(lengths), topk), -2, dtype=torch.int32, device=device)
     best = torch.full(out.shape, 7.0, device=device)
-    grid, bitmap_words = grids.cluster_grid(len(lengths), window + depth, blocks, threads)
+    grid = grids.cluster_grid(len(lengths), window + depth, blocks, threads)
     launcher = pipeline._launcher
     for first in range(0, len(scores), window):
         part = scores[first : first + window]
@@ -117,7 +118,7 @@ def select_directly(device, scores, lengths, topk, window, blocks, threads, kern
         space[:, -groups:] = padded.masked_fill(padded.isnan(), -torch.inf).view(groups, stride).amax(1)
         with launcher:
             addresses = space[:, 2 * depth :].data_ptr(), visible.data_ptr(), out.data_ptr()
-            sizes = first, first + len(part), topk, depth, bitmap_words, sample_start, len(scores), False
+            sizes = first, first + len(part), topk, depth, sample_start, len(scores), False
             arguments = (*addresses, space.stride(0), *out.stride(), *sizes, best.data_ptr(), *best.stride())
             launcher.launch(kernel, grid, selection.Arguments(*arguments, sample_to_maxima=groups))
     if kernel is selection.SELECT_WITH_SCORES:
@@ -226,11 +227,11 @@ def selection_layout_bytes():
     only_decodes=st.booleans(),
 )
 def test_every_selection_grid_fits(selection_layout_bytes, rows, keys, only_decodes):
-    grid, bitmap_words = grids.choose_grid(rows, keys, only_decodes, 132, lambda grid: 132 * K // (grid[1] * grid[2]))
+    grid = grids.choose_grid(rows, keys, only_decodes, 132, lambda grid: 132 * K // (grid[1] * grid[2]))
     _, blocks, threads, more_shared = grid
-    assert blocks <= threads // 32  # a warp fetches each block's list
+    assert blocks <= threads // 32  # a warp fetches each block's few
     assert selection_layout_bytes + more_shared <= build.MOST_SHARED_BYTES
-    assert 32 * bitmap_words >= max(keys / blocks, min(keys, 32 * threads))
+    assert 8 * more_shared >= max(keys / blocks, min(keys, 32 * threads))
 
 
 @pytest.mark.parametrize("heads", scoring.HEAD_COUNTS)
@@ -294,7 +295,7 @@ def test_more_rows_than_one_launch_scores(device, monkeypatch):
 
 
 def test_more_decodes_than_one_launch_scores(device):
-    requests = scoring.DECODE_THREADS // 3 + 2
+    requests = scoring.MOST_DECODES // 3 + 2
     indexer = hopper(device, topk=16, num_speculative_tokens=2, max_num_seqs=requests)
     Scene(indexer, [10 + request % 40 for request in range(requests)]).fill().check_step("host", [3] * requests)
 
@@ -302,7 +303,7 @@ def test_more_decodes_than_one_launch_scores(device):
 @pytest.mark.parametrize(("heads", "tokens", "page_keys"), [(64, 1, 64), (64, 4, 16), (32, 1, 48), (32, 7, 256)])
 def test_decodes_get_the_bits_that_a_prefill_gets(heads, tokens, page_keys, device, monkeypatch):
     indexer = hopper(device, num_heads=heads, topk=100, block_size=page_keys, num_speculative_tokens=tokens - 1)
-    longest = 50_000 if device == "cpu" else 130_000  # more than 32 steps for a block
+    longest = 50_000 if device == "cpu" else 130_000  # more than 16 steps for a block
     scene = Scene(indexer, [longest if tokens == 1 else 2001, 101, 7, 193, 1500, 600]).fill()
     query_lens = [tokens, tokens, 1, max(tokens - 1, 1), 0, tokens]
     rows, plan = sum(query_lens), scene.plan("host", query_lens)
@@ -324,7 +325,7 @@ def test_a_prefill_row_gets_the_same_bits_whatever_its_tile_holds(heads, device)
     q, weights = scene.queries(rows, torch.float32)
     awkward = [5, 14, 15, 20]
     weights[5] *= 2.0**70
-    weights[14, :32] = 0
+    weights[14] = 0
     weights[15, 1:] *= 2.0**-40  # and only those heads have a first dimension
     q[15, 0, 0] = 0
     q[20, 3, 7] = torch.nan
@@ -341,7 +342,7 @@ def test_a_prefill_row_gets_the_same_bits_whatever_its_tile_holds(heads, device)
         [indexer.scores(scene.plan("host", [1]), q[row, None], weights[row, None], scene.cache) for row in range(20)]
     )
     kept_relu = (as_decodes.cpu()[:, :600] == scores[:20, :600]).all(1).nonzero().flatten().tolist()
-    assert kept_relu == (awkward[:3] if heads == 32 else awkward[:1])
+    assert kept_relu == awkward[:3]
 
 
 @pytest.mark.parametrize("heads", scoring.HEAD_COUNTS)
@@ -398,9 +399,9 @@ def test_shared_pages_are_read_once_and_give_the_bits_of_each_request_alone(head
         )
         read, scored = scored_steps(plan, heads, indexer._backend._pipeline._multiprocessors)
         seen = {row: keys for row, keys in enumerate(plan.visible.tolist()) if keys > 100}
-        assert scored == {(row, step): 1 for row, keys in seen.items() for step in range(-(-keys // 256))}
+        assert scored == {(row, step): 1 for row, keys in seen.items() for step in range(ceil_div(keys, STEP_KEYS))}
         beginnings = {
-            tuple(table[row // tokens, : min(4 * step + 4, -(-seen[row] // 64))].tolist()) for row, step in scored
+            tuple(table[row // tokens, : min((step + 1) * STEP_KEYS, seen[row] + 63) // 64].tolist()) for row, step in scored
         }
         assert read <= len(beginnings)
 

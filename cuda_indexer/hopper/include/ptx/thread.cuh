@@ -28,23 +28,44 @@ DEVICE int add_earlier_lane(int value, int distance) {
   return value;
 }
 
-// Stores the first `count` of four values, and the first `to_copy` further on as well, unless that is 0. It has no
-// branch, so the compiler can schedule it among the tensor cores' work.
-DEVICE void store_run(float* out, float4 values, int count, bool aligned, int to_copy) {
+// True in one lane of the warp. Knowing that it is only one, the compiler starts bulk copies without a loop.
+DEVICE bool elect_one() {
+  int elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, -1; selp.s32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected;
+}
+
+// Stores the first `count` of two values. These stores have no branch, so the compiler can schedule them among the
+// tensor cores' work.
+DEVICE void store_pair(float* out, float2 values, int count, bool aligned) {
   asm volatile(
-      "{ .reg .pred whole, x, y, z, w, copy; setp.ge.s32 whole, %6, 4; setp.gt.and.s32 x, %5, 0, !whole; "
-      "setp.gt.and.s32 y, %5, 1, !whole; setp.gt.and.s32 z, %5, 2, !whole; setp.gt.and.s32 w, %5, 3, !whole; "
-      "setp.gt.s32 copy, %8, 0; @whole st.global.v4.f32 [%0], {%1, %2, %3, %4}; @x st.global.f32 [%0], %1; "
-      "@y st.global.f32 [%0 + 4], %2; @z st.global.f32 [%0 + 8], %3; @w st.global.f32 [%0 + 12], %4; "
-      "@copy st.global.f32 [%7], %1; }" ::"l"(out),
-      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(count), "r"(aligned ? count : 0),
-      "l"(out + to_copy), "r"(to_copy ? count : 0)
+      "{ .reg .pred whole, x, y; setp.ge.s32 whole, %3, %4; setp.gt.and.s32 x, %3, 0, !whole; "
+      "setp.gt.and.s32 y, %3, 1, !whole; @whole st.global.v2.f32 [%0], {%1, %2}; @x st.global.f32 [%0], %1; "
+      "@y st.global.f32 [%0 + 4], %2; }" ::"l"(out),
+      "f"(values.x), "f"(values.y), "r"(count), "r"(aligned ? 2 : 0x7FFFFFFF)
       : "memory");
 }
 
-// Without a branch, as `store_run`.
+// The same for four.
+DEVICE void store_run(float* out, float4 values, int count, bool aligned) {
+  asm volatile(
+      "{ .reg .pred whole, x, y, z, w; setp.ge.s32 whole, %5, %6; setp.gt.and.s32 x, %5, 0, !whole; "
+      "setp.gt.and.s32 y, %5, 1, !whole; setp.gt.and.s32 z, %5, 2, !whole; setp.gt.and.s32 w, %5, 3, !whole; "
+      "@whole st.global.v4.f32 [%0], {%1, %2, %3, %4}; @x st.global.f32 [%0], %1; @y st.global.f32 [%0 + 4], %2; "
+      "@z st.global.f32 [%0 + 8], %3; @w st.global.f32 [%0 + 12], %4; }" ::"l"(out),
+      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(count), "r"(aligned ? 4 : 0x7FFFFFFF)
+      : "memory");
+}
+
 DEVICE void store_if(bool wanted, float* out, float value) {
   asm volatile("{ .reg .pred wanted; setp.ne.s32 wanted, %2, 0; @wanted st.global.f32 [%0], %1; }" ::"l"(out),
                "f"(value), "r"(int(wanted))
                : "memory");
+}
+
+DEVICE void store_if(bool wanted, float* out, float4 values) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.s32 wanted, %5, 0; @wanted st.global.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(out),
+      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(int(wanted))
+      : "memory");
 }

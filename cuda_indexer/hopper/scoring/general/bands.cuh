@@ -10,7 +10,7 @@
 
 namespace scoring::general {
 
-constexpr int LOAD_COST = 3;  // reading a block of keys takes as long as scoring this many tiles
+constexpr int LOAD_COST = SLICES == 1 ? 3 : 2;  // reading a block of keys takes as long as scoring this many tiles
 
 // Adjacent rows of one request, within a group, of which the last sees the most keys.
 struct Band {

@@ -34,7 +34,7 @@ DEVICE void send_keys(const Arguments& args, Ring& ring, int request, const Job&
     if (job.key + part * STAGE_VECTORS + thread - lane < job.end) {
       uint8_t* vectors = shared().vectors[ring.stage];
       const int64_t own = page * args.key_page_stride + offset * DIM;
-      cp_async_4(&shared().factors[ring.stage][thread], args.scales + page * args.scale_page_stride + offset);
+      cp_async_4(&shared().numbers[ring.stage].scales[thread], args.scales + page * args.scale_page_stride + offset);
       // Key i keeps its chunk c at c ^ (i / 4 % 8), since a fragment reads every fourth key.
       if (aligned) {
 #pragma unroll
@@ -52,47 +52,63 @@ DEVICE void send_keys(const Arguments& args, Ring& ring, int request, const Job&
   }
 }
 
-// Each warp copies one share.
-DEVICE void copy_shares(const Share* tile, int stage, int vectors) {
-  constexpr int TERM_CHUNKS = sizeof(Share::terms) / 16;
-  const int share = threadIdx.x % STAGE_VECTORS / 32, chunk = lane_index(), column = 2 * share + chunk / 8;
-  void* target = &shared().factors[stage][share * WEIGHT_PITCH + 4 * (chunk - TERM_CHUNKS)];
-  if (chunk < TERM_CHUNKS) target = shared().vectors[stage] + (STAGE_VECTORS + column) * DIM + 16 * (chunk % 8 ^ column);
-  if (share * SHARE_HEADS < vectors && 16 * chunk < SHARE_BYTES)
-    cp_async_16(target, reinterpret_cast<const uint8_t*>(tile + share) + 16 * chunk);
+// Each warp sends one token of each tile. The columns are dealt so that lane i of each four receives token i's products.
+template <bool SHARES> DEVICE void send_queries(const Arguments& args, Ring& ring, int first_row, int stop_row) {
+  constexpr int TERM_CHUNKS = sizeof(Share::terms) / 16, FACTOR_CHUNKS = sizeof(Factors) / 16;
+  const int token = threadIdx.x % STAGE_VECTORS / 32, lane = lane_index();
+  const int column = lane / 16 * 8 + 2 * token + lane / 8 % 2, place = column * DIM + 16 * (lane % 8 ^ column % 8);
+#pragma unroll 1
+  for (int row = first_row + token; row < stop_row + token; row += TILE_TOKENS) {
+    const uint8_t* queries = opaque(args.q + uint32_t(row * HEADS * DIM + 16 * lane));
+    const uint8_t* share = opaque(args.shares + uint32_t(row * SHARE_BYTES + 16 * lane));
+#pragma unroll
+    for (int slice = 0; slice < SLICES; ++slice) {
+      ring.wait_until_empty();
+      Factors& factors = shared().numbers[ring.stage].factors[token];
+      if (row < stop_row) {
+        uint8_t* target = shared().vectors[ring.stage] + place;
+#pragma unroll
+        for (int head = 0; head < SLICE_HEADS; head += 4)
+          cp_async_16(target + TILE_TOKENS * head * DIM, queries + (slice * SLICE_HEADS + head) * DIM);
+        if (SHARES) {
+          if (slice == SLICES - 1 && lane < TERM_CHUNKS) cp_async_16(target + STAGE_VECTORS * DIM, share);
+          if (lane < FACTOR_CHUNKS)
+            cp_async_16(reinterpret_cast<float4*>(&factors) + lane, share + 16 * (TERM_CHUNKS + slice * FACTOR_CHUNKS));
+        } else {
+          cp_async_4(&factors.weights[lane], args.weights + uint32_t(row * HEADS + lane) + slice * SLICE_HEADS);
+          if (slice == SLICES - 1 && lane == 0) cp_async_4(&factors.seen, args.visible + row);
+        }
+      } else if (lane == 0) {
+        factors.seen = 0;
+      }
+      ring.send();
+    }
+  }
 }
 
-// The columns are dealt so that lane i of each four receives the products of vectors 32i to 32i + 31.
-template <bool SHARES> DEVICE void send_queries(const Arguments& args, Ring& ring, int row, int stop_row) {
-  const int thread = threadIdx.x % STAGE_VECTORS, vectors = (stop_row - row) * HEADS;
-  const int64_t first = int64_t(row) * HEADS;
-  const uint8_t* source = args.q + first * DIM + 16 * thread;
-  ring.wait_until_empty();
+// The first of a band's rows that has no terms, or one far beyond them.
+DEVICE int first_without_terms(const Arguments& args, int first_row, int stop_row) {
+  int found = 2 * MOST_ROWS;
 #pragma unroll
-  for (int sixteen = 0; sixteen < 8; ++sixteen) {
-    const int column = 64 * (sixteen % 2) + 8 * (thread / 16) + 2 * (sixteen / 2) + thread / 8 % 2;
-    uint8_t* target = shared().vectors[ring.stage] + column * DIM + 16 * (thread % 8 ^ column % 8);
-    if (16 * sixteen < vectors) cp_async_16(target, source + 16 * sixteen * DIM);
+  for (int more = 0; more < GROUP_ROWS; more += 32) {
+    const int row = min(first_row + more + lane_index(), stop_row - 1);
+    if (shares(args)[row].slices[0].floor == 0) found = min(found, row);
   }
-  if (SHARES)
-    copy_shares(shares(args) + row * (HEADS / SHARE_HEADS), ring.stage, vectors);
-  else if (thread < vectors)
-    cp_async_4(&shared().factors[ring.stage][thread / 32 * WEIGHT_PITCH + thread % 32], args.weights + first + thread);
-  if (thread < min(TILE_TOKENS, stop_row - row))
-    cp_async_4(&shared().visible[ring.stage][thread], args.visible + row + thread);
-  ring.send();
+  return __reduce_min_sync(ALL_LANES, found);
 }
 
 // Sends the work that lies between two of the band's own costs.
 template <bool SHARES>
 DEVICE void send_band(const Arguments& args, Ring& ring, const Band& band, int stop_row, int from, int to) {
   const int cost = block_cost(stop_row - band.first_row);
+  int stop_quick = args.in_scratch ? stop_row : 0;
+  if (SHARES) stop_quick = min(stop_quick, first_without_terms(args, band.first_row, stop_row) - (TILE_TOKENS - 1));
   for (int block = from / cost; block * cost < to; ++block) {
     const int first = band.first_row + max(from - block * cost, 0) * TILE_TOKENS;
     const int stop = min(band.first_row + min(to - block * cost, cost) * TILE_TOKENS, stop_row);
     if (first >= stop) continue;
-    send_keys(args, ring, band.request, {first, stop, block * BLOCK_KEYS, band.end});
-    for (int row = first; row < stop; row += TILE_TOKENS) send_queries<SHARES>(args, ring, row, stop);
+    send_keys(args, ring, band.request, {first, stop, block * BLOCK_KEYS, band.end, min(stop, stop_quick)});
+    send_queries<SHARES>(args, ring, first, stop);
   }
 }
 

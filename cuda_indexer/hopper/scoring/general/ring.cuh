@@ -10,28 +10,31 @@
 namespace scoring::general {
 
 constexpr int STAGES = 12;
-constexpr int STAGE_VECTORS = 128;  // keys, or tokens times heads
-constexpr int TILE_TOKENS = STAGE_VECTORS / HEADS;
+constexpr int STAGE_VECTORS = 128;                        // keys, or a slice of the heads of a tile's tokens
+constexpr int TILE_TOKENS = STAGE_VECTORS / SLICE_HEADS;  // one for each lane of four
 constexpr int KEY_STAGES = 4, BLOCK_KEYS = KEY_STAGES * STAGE_VECTORS;
 constexpr int SCORER_WARPS = 8, LOADER_WARPS = 4;
 constexpr int GROUP_ROWS = 128;
 // The blocks share out 8 MiB of queries at a time, which stay in the L2 cache while every key goes by.
 constexpr int ROUND_GROUPS = (8 << 20) / (GROUP_ROWS * HEADS * DIM);
-constexpr int TILE_SHARES = STAGE_VECTORS / SHARE_HEADS;
-constexpr int WEIGHT_PITCH = sizeof(Factors) / 4;
-static_assert(WEIGHT_PITCH % 32 == 4, "it staggers the lanes' weights across the banks");
+static_assert(sizeof(Factors) % 128 == 16, "it staggers the lanes' weights across the banks");
 static_assert(GENERAL_THREADS == 32 * (SCORER_WARPS + LOADER_WARPS) && DIM == 128);
-static_assert(HEADS == 32 || HEADS == 64, "a token's heads must lie in one lane or two");
+static_assert(SLICES <= 2 && LOADER_WARPS == TILE_TOKENS);
 
 // Sent with a block's first keys. Keys count from `first_key`.
 struct alignas(16) Job {
   int first_row, stop_row, key, end;
+  int stop_quick;  // the tiles that start before this row go to scratch, and with shares, all their tokens have terms
+};
+
+union Numbers {
+  float scales[STAGE_VECTORS];
+  Factors factors[TILE_TOKENS];
 };
 
 struct Shared {
-  uint8_t vectors[STAGES][(STAGE_VECTORS + 2 * TILE_SHARES) * DIM];  // the shares' terms follow the queries
-  alignas(16) float factors[STAGES][4 * WEIGHT_PITCH];  // the keys' scales, or the queries' `Factors`
-  int visible[STAGES][4];
+  uint8_t vectors[STAGES][(STAGE_VECTORS + 2 * TILE_TOKENS) * DIM];  // the terms follow a tile's last slice
+  Numbers numbers[STAGES];
   Job jobs[STAGES];
   Mbarrier filled[STAGES], emptied[STAGES];
   int group_costs[MOST_ROWS / GROUP_ROWS];
