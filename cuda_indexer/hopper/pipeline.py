@@ -77,11 +77,11 @@ class HopperPipeline(Pipeline[HopperSelector]):
                     queries = self._quantizer.queries(launcher, step.q, step.weights, first_row, rows, space)
                 ranked = window + carried // 2 if keys > topk else 0
                 grid = self._selection_grid(rows, ranked, launch.only_decodes)
-                to_maxima = self._selector.maxima_words(window) if scored and scores_out is None else 0
+                with_maxima = scored and scores_out is None and self._selector.wants_maxima(window)
                 for first_key in range(0, keys, window) if scored else (0,):
                     span, decoded = (first_key, min(first_key + window, keys)), 0
                     if scored:  # directly before selection, which then reads `visible` without waiting
-                        own = Window(*span, unscored, scores, stride, sample_start, to_maxima)
+                        own = Window(*span, unscored, scores, stride, sample_start, with_maxima)
                         decoded = self.scorer.score(launcher, step, launch, queries, space, own, listed)
                     arguments = selection.Arguments(
                         scores,
@@ -100,10 +100,9 @@ class HopperPipeline(Pipeline[HopperSelector]):
                         scores_address + 4 * first_row * scores_strides[0],  # scores_out
                         scores_strides[0],  # scores_out_row_stride
                         scores_strides[1],  # scores_out_column_stride
-                        to_maxima,
                         decoded,  # first_row_with_maxima
                     )
-                    has_maxima = to_maxima and decoded < rows
+                    has_maxima = with_maxima and decoded < rows
                     launcher.launch(selection.SELECT_BY_MAXIMA if has_maxima else kernel, grid, arguments)
         if stop_row < out.shape[0]:
             pad_results(launches, out, scores_out)

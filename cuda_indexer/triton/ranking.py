@@ -6,8 +6,11 @@ A search finds the cut-off by counting, so no bin can overflow and no atomic dec
 import triton
 import triton.language as tl
 
+from dsa_indexer.cuda.triton.jit import bound
+
 WORD = tl.constexpr(32)  # a tile's row is as wide as an integer, so that its flags pack into one
-_MOST_GUESSES = tl.constexpr(24)
+_PATIENCE = tl.constexpr(24)  # guesses; one that learns nothing uses up a third
+_NEAR = tl.constexpr(2)  # ranks, which take less time to step over than to hit by guessing
 
 
 @triton.jit
@@ -17,14 +20,16 @@ def tile_columns(TILE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def keep_best(
-    scores: tl.tensor, size: tl.tensor, k: tl.tensor, floor: tl.tensor, columns_out: tl.tensor
+    scores: tl.tensor, size: tl.tensor, k: tl.tensor, slack: tl.tensor, floor: tl.tensor, columns_out: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Writes the columns of the best k scores, ascending; the lowest win among equals.
+    """Writes the columns of the best k scores that reach `floor`, ascending; the lowest win among equals.
 
-    `size` bounds the number of scores, and either k of them or all reach `floor`.
-    Returns how many were kept and a value that they all reach. Their columns can be read at once.
+    It may keep up to `slack` fewer, and then it leaves out only scores below all of those. `size` bounds the number of
+    scores. Returns how many were kept and a value that they all reach. Their columns can be read at once.
     """
-    low, high, at_low, at_high = _find_cutoff(scores, size, k, floor)
+    low, high, at_low, at_high = _close_in(scores, size, k, slack, floor)
+    if (at_low > k) & (at_high >= k - slack):
+        low, at_low = high, at_high
     kept = _pack(scores >= _from_ordinal(low))
     if at_low > k:
         above = _pack(scores >= _from_ordinal(high))
@@ -35,43 +40,73 @@ def keep_best(
 
 
 @triton.jit
-def _find_cutoff(
-    scores: tl.tensor, size: tl.tensor, k: tl.tensor, floor: tl.tensor
+def _close_in(
+    scores: tl.tensor, size: tl.tensor, k: tl.tensor, slack: tl.tensor, floor: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Narrows [low, high) until exactly k scores reach `low`, or it holds a single value. Returns it with the counts.
+    """Narrows [low, high) around the k-th best, and returns it with how many scores reach each end. It stops when k
+    reach `low`, or within `slack` of k reach `high`, or the range holds a single value.
 
-    Guesses interpolate the counts' logits, which are near linear for bell-shaped scores, and take about seven
-    rounds. When they stall, bisection of the floats' ordinals takes over, and ends within 32 more.
+    Guesses follow the secant of the counts' logits, which are near linear for bell-shaped scores, and come near in
+    about four rounds. When they stall, bisection of the floats' ordinals takes over, and ends within 32 more.
     """
-    low, high = _to_ordinal(floor), _to_ordinal(tl.max(scores)) + 1
-    at_low, at_high = _count(scores >= floor), 0
-    target = _logit(k, size)
-    low_gap, high_gap = _logit(at_low, size) - target, target - _logit(k * 0, size)
-    rounds, stalls, last_side = 0, 0, 0
-    while (at_low > k) & (low + 1 < high):
-        if stalls < 2 and rounds < _MOST_GUESSES:
-            share = low_gap / tl.maximum(low_gap + high_gap, 1e-30)
-            probe = _to_ordinal(_from_ordinal(low) * (1.0 - share) + _from_ordinal(high - 1) * share)
-        else:
+    most = tl.max(scores)
+    least, above_most, at_low, at_high = _guess(scores, size, k, slack, floor, most)
+    low, high = _to_ordinal(least), _to_ordinal(above_most) + tl.where(at_high == 0, 1, 0)
+    rounds = 0
+    while (at_low > k) & (at_high < k - slack) & (low + 1 < high):
+        if (rounds > 1) | (tl.minimum(k - at_high, at_low - k) > _NEAR):
             # Moving both ends onto real scores ends a run of ties at once.
-            low = _to_ordinal(tl.min(tl.where(scores >= _from_ordinal(low), scores, float("nan"))))
-            high = _to_ordinal(tl.max(tl.where(scores >= _from_ordinal(high), float("nan"), scores))) + 1
+            low, high = _least_from(scores, low), _greatest_below(scores, high) + 1
             probe = (low >> 1) + (high >> 1)
+        elif k - at_high <= _NEAR:
+            probe = high
+            for _ in range(bound(k - at_high)):
+                probe = _greatest_below(scores, probe)
+        else:
+            probe = low
+            for _ in range(bound(at_low - k)):
+                probe = _least_from(scores, probe) + 1
         probe = tl.minimum(tl.maximum(probe, low + 1), high - 1)
         count = _count(scores >= _from_ordinal(probe))
-        gap = _logit(count, size) - target
-        stalls = tl.where((count == at_low) | (count == at_high), stalls + 1, 0)
-        # An end that stays put twice counts for half, or the guesses would creep up from one side.
-        if count >= k:
-            low, at_low, low_gap = probe, count, gap
-            high_gap *= tl.where(last_side > 0, 0.5, 1.0)
-            last_side = 1
-        else:
-            high, at_high, high_gap = probe, count, -gap
-            low_gap *= tl.where(last_side < 0, 0.5, 1.0)
-            last_side = -1
+        low, at_low = tl.where(count >= k, probe, low), tl.where(count >= k, count, at_low)
+        high, at_high = tl.where(count >= k, high, probe), tl.where(count >= k, at_high, count)
         rounds += 1
     return low, high, at_low, at_high
+
+
+@triton.jit
+def _guess(
+    scores: tl.tensor, size: tl.tensor, k: tl.tensor, slack: tl.tensor, low: tl.tensor, high: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Moves the ends in until one is near. No score exceeds `high`, which counts as reached by none until it moves.
+
+    It stays in floats and has no branch, since a round's time goes mostly on such scalar work.
+    """
+    at_low, at_high = _count(scores >= low), 0
+    aim, near_high = _logit(k - slack // 2, size), k - tl.maximum(slack, _NEAR)
+    earlier, earlier_miss, latest, latest_miss = high, _logit(k * 0, size) - aim, low, _logit(at_low, size) - aim
+    patience = _PATIENCE
+    while (at_low > k + _NEAR) & (at_high < near_high) & (patience > 0):
+        probe = latest + (earlier - latest) * tl.fdiv(latest_miss, latest_miss - earlier_miss)
+        probe = tl.where((probe > low) & (probe < high), probe, low * 0.5 + high * 0.5)
+        count = _count(scores >= probe)
+        # A probe that is NaN, or beyond the ends, moves neither.
+        rises, falls = (count >= k) & (probe > low), (count < k) & (count > 0) & (probe <= high)
+        patience -= tl.where((count == at_low) | (count == at_high), _PATIENCE // 3, 1)
+        earlier, earlier_miss, latest, latest_miss = latest, latest_miss, probe, _logit(count, size) - aim
+        low, at_low = tl.where(rises, probe, low), tl.where(rises, count, at_low)
+        high, at_high = tl.where(falls, probe, high), tl.where(falls, count, at_high)
+    return low, high, at_low, at_high
+
+
+@triton.jit
+def _least_from(scores: tl.tensor, ordinal: tl.tensor) -> tl.tensor:
+    return _to_ordinal(tl.min(tl.where(scores >= _from_ordinal(ordinal), scores, float("nan"))))
+
+
+@triton.jit
+def _greatest_below(scores: tl.tensor, ordinal: tl.tensor) -> tl.tensor:
+    return _to_ordinal(tl.max(tl.where(scores >= _from_ordinal(ordinal), float("nan"), scores)))
 
 
 @triton.jit
@@ -128,9 +163,10 @@ def _first_bits(words: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _write_columns(words: tl.tensor, columns_out: tl.tensor) -> None:
-    """A warp lists one word at a time, a bit to a thread, so that its stores are adjacent."""
+    """A thread lists its word, a bit at a time."""
     counts = _popcount(words)
-    column = tl.arange(0, words.numel * WORD)
-    up_to_own = tl.gather(words, column // WORD, 0) << (~column & (WORD - 1)).to(tl.uint32)
-    rank = tl.gather(tl.cumsum(counts, 0) - counts - 1, column // WORD, 0) + _popcount(up_to_own)
-    tl.store(columns_out + rank, column, up_to_own.to(tl.int32, bitcast=True) < 0)
+    place, first = tl.cumsum(counts, 0) - counts, tl.arange(0, words.numel) * WORD
+    for _ in range(bound(tl.max(counts))):
+        rest = words & (words - 1)
+        tl.store(columns_out + place, first + _popcount((words ^ rest) - 1), words != 0)
+        words, place = rest, place + 1

@@ -121,6 +121,26 @@ def _load_tile(scores: tl.tensor, column: tl.tensor, count: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def _load_members(
+    scores: tl.tensor,
+    count: tl.tensor,
+    groups: tl.tensor,
+    listed: tl.tensor,
+    by_list: tl.tensor,
+    TILE: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """A tile of the scores: those of the `listed` groups if it goes `by_list`, and otherwise the first."""
+    column = tile_columns(TILE)
+    if GROUP == 1:
+        return _load_tile(scores, column, count)
+    else:
+        rank = tl.arange(0, TILE // GROUP)
+        group = tl.load(groups + rank, rank < tl.where(by_list, listed, 0), tl.where(by_list, TILE, rank))
+        return tl.reshape(_load_tile(scores, group[:, None] * GROUP + tl.arange(0, GROUP)[None, :], count), column.shape)
+
+
+@triton.jit
 def _write_maxima(
     scores: tl.tensor, count: tl.tensor, maxima: tl.tensor, step: tl.tensor, STEP: tl.constexpr, GROUP: tl.constexpr
 ) -> None:
@@ -228,28 +248,26 @@ def _segment_kernel(
 
     columns = segment_space + (row * segments + segment) * (TILE + 2 * DEPTH)
     groups = columns + DEPTH
-    column = tile_columns(TILE)
-    grouped = GROUP > 1 and count > TILE
-    source, size, chosen = scores, count, columns
-    if grouped:
-        source, size, chosen = (groups + DEPTH).to(tl.pointer_type(tl.float32)), tl.cdiv(count, GROUP), groups
-        if has_maxima == 0:
-            for step in range(bound(tl.cdiv(count, 2 * TILE))):  # as many loads in flight as the registers allow
-                _write_maxima(scores, count, source, step, 2 * TILE, GROUP)
-            tl.debug_barrier()
-    values = _load_tile(source, column, size)
-    floor = tl.min(values)
+    maxima = (groups + DEPTH).to(tl.pointer_type(tl.float32))
+    grouped = (count > TILE) & (GROUP > 1)
+    if grouped and has_maxima == 0:
+        for step in range(bound(tl.cdiv(count, 2 * TILE))):  # as many loads in flight as the registers allow
+            _write_maxima(scores, count, maxima, step, 2 * TILE, GROUP)
+        tl.debug_barrier()
+    # Some groups hold several of the best scores, so that somewhat fewer than k groups nearly always hold them all.
+    slack = tl.maximum(topk * topk * (GROUP - 1) // count * 3 // 8 - 12, 0)
     # Groups and then their members go through one copy of the code: in decode, fetching it is much of the time.
-    kept, rounds = 0, 2 if grouped else 1
-    while rounds > 0:
-        kept, floor = keep_best(values, size, topk, floor, chosen)
-        rounds -= 1
-        if GROUP > 1 and rounds > 0:
-            members = tl.load(groups + rank, rank < kept, TILE)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-            values = tl.reshape(_load_tile(scores, members, count), column.shape)
-            size, chosen = kept * GROUP, columns
-            if kept < topk:
-                floor = tl.min(values)
+    on_groups, kept, floor, finished = grouped, 0, 0.0, count < 0
+    while not finished:
+        on_members = grouped & ~on_groups
+        size = tl.where(on_groups, tl.cdiv(count, GROUP), tl.where(on_members, kept * GROUP, count))
+        values = _load_members(tl.where(on_groups, maxima, scores), tl.where(on_groups, size, count), groups, kept, on_members, TILE, GROUP)
+        if ~on_members | ((kept < topk) & (slack == 0)):
+            floor = tl.min(values)
+        kept, floor = keep_best(values, size, topk, tl.where(on_groups, slack, 0), floor, tl.where(on_groups, groups, columns))
+        too_few = on_members & (kept < topk) & (slack > 0)
+        finished = ~on_groups & ~too_few
+        on_groups, slack = too_few, tl.where(too_few, 0, slack)
 
     best = tl.load(columns + rank, rank < kept, 0)
     if grouped:
@@ -297,7 +315,7 @@ def _merge_kernel(
     list_scores = row_lists.to(tl.pointer_type(tl.float32))
     columns = segment_space + row * segment_words
     values = _load_tile(list_scores, tile_columns(TILE), filled * DEPTH)
-    kept, _ = keep_best(values, filled * topk, topk, tl.min(values), columns)
+    kept, _ = keep_best(values, filled * topk, topk, topk * 0, tl.min(values), columns)
 
     rank = tl.arange(0, DEPTH)
     best = tl.load(columns + rank, rank < kept, 0)

@@ -42,10 +42,10 @@ struct Shared {
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
-// A warp copies four vectors at a time. The columns are dealt so that lane i of each four receives the products of
+// Lane i has `listed` the i-th row. A warp copies four vectors at a time. The columns are dealt so that lane i of each four receives the products of
 // chain i: the even or the odd of 32 heads, as general/scorer.cuh adds them up.
-DEVICE void fetch_queries(const Arguments& args, const int* rows, int count) {
-  const int listed = rows[min(lane_index(), count - 1)], chunk = lane_index() % 8;
+DEVICE void fetch_queries(const Arguments& args, int listed, int count) {
+  const int chunk = lane_index() % 8;
 #pragma unroll 1
   for (int first = 4 * warp_index(); first < ceil_div(count, TILE_TOKENS) * TILE_VECTORS; first += 4 * DECODE_WARPS) {
     const uint32_t vector = first + lane_index() / 8, own = vector % TILE_VECTORS, tile = vector - own;
@@ -126,21 +126,17 @@ DEVICE void score_tile(const Keys& keys, int key, int to_sample, bool aligned, i
         *reinterpret_cast<const float4*>(&shared().weights[tile * TILE_VECTORS + 4 * i + lane_index() % 4 * 4]);
   const Token token = shared().tokens[tile * TILE_TOKENS + lane_index() / 2 % TILE_TOKENS];
   float sums[2];
-  // SUMS
 #pragma unroll
   for (int matrix = 0; matrix < 2; ++matrix) {
     float products[32], chains[2] = {};
-    // These are never read. Were they alike, ptxas would take both matrices' sums for the same, and drop one.
-#pragma unroll
-    for (float& product : products) product = matrix;
-    wgmma_async<64>(products, keys.matrices[matrix], columns);
-    wgmma_wait<0, 64>(products);
+    wgmma_claim(products, matrix);
+    wgmma_async(products, keys.matrices[matrix], columns);
+    wgmma_wait<0>(products);
 #pragma unroll
     for (int i = 0; i < 32; ++i)
       chains[i % 2] = fmaf(relu(products[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]), weights[i / 2], chains[i % 2]);
     sums[matrix] = sum_in_pair(chains[0], chains[1], 1);
   }
-  // END
   const float score = (Keys::OWN == 1 ? sum_in_pair(sums[0], sums[1], 2) : sums[0]) * keys.scales[0];
   float* out = opaque(token.scores + key);
   if constexpr (Keys::OWN == 1) {
@@ -171,10 +167,12 @@ DEVICE void score_rows(const Arguments& args, const Job& job, const int* rows, i
     __syncwarp();
     if (step < job.steps) fetch_keys(place, step % KNOWN_STEPS * 2, warp, (turns + step) % DEPTH);
   };
+  const int listed = rows[min(lane, count - 1)];
+  fetch(0);
   __syncthreads();
-  fetch_queries(args, rows, count);
+  fetch_queries(args, listed, count);
 #pragma unroll
-  for (int step = 0; step < DEPTH; ++step) fetch(step);
+  for (int step = 1; step < DEPTH; ++step) fetch(step);
   cp_async_wait_all();
   fence_proxy_async();
   __syncthreads();

@@ -52,7 +52,6 @@ class Arguments(NamedTuple):
     stop_key: Int32
     unscored: Int32  # rows that see no more keys than this are passed over
     sample_start: Int32  # from a row's first score; 0 if no sample is wanted
-    sample_to_maxima: Int32  # from a sampled score to the best of its group, for the kernels that write those
     blocks: Int32  # that the jobs are dealt to
     in_scratch: Int32
 
@@ -118,7 +117,7 @@ class Window(NamedTuple):
     out: int
     out_stride: int
     sample_start: int
-    sample_to_maxima: int = 0  # or 0, if no maxima are wanted
+    with_maxima: bool = False
     in_scratch: bool = True  # whose rows are aligned and padded, and may hold scores of keys that they do not see
 
 
@@ -187,7 +186,7 @@ class Scorer:
         key_stride, scale_stride = pages.stride()[0], scales.stride()[0]
         streams = self.streams and (key_address | scale_address | key_stride | 4 * scale_stride) % 16 == 0
         (q, weights), (requests, width), first_row = queries, table.shape, launch.first_row
-        first_key, stop_key, unscored, out, out_stride, sample_start, sample_to_maxima, in_scratch = window
+        first_key, stop_key, unscored, out, out_stride, sample_start, with_maxima, in_scratch = window
         shares = space + (launch.stop_row - first_row) * (self._q_bytes + self._weight_bytes)
         by_shares, decoded = self._share_bytes > 0 and not launch.only_decodes, 0
         for row, rows, decodes in self._pieces(launch, streams):
@@ -217,7 +216,6 @@ class Scorer:
                 stop_key,
                 unscored,
                 sample_start,
-                sample_to_maxima,
                 self._blocks,
                 in_scratch,
             )
@@ -225,7 +223,7 @@ class Scorer:
                 if by_shares and first_key == 0:
                     grid = Grid(ceil_div(rows, SHARE_THREADS // 32), 1, SHARE_THREADS)
                     launcher.launch(PREPARE_SHARES, grid, arguments)
-                launcher.launch(GENERAL_KERNELS[by_shares, sample_to_maxima > 0], self._general_grid, arguments)
+                launcher.launch(GENERAL_KERNELS[by_shares, with_maxima], self._general_grid, arguments)
                 continue
             if jobs is self._unplanned_jobs:
                 launcher.launch(LIST_JOBS, Grid(1, 1, MOST_DECODES), arguments)

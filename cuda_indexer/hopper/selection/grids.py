@@ -29,12 +29,11 @@ class HopperSelector:
         return min(keys, WIDEST_WINDOW)
 
     def segment_words(self, window: int) -> int:
-        """The sample, of the carried scores and then of the window's. The maxima of the window's groups follow."""
-        return (self.depth + round_up(window, 64)) // SAMPLE_STRIDE + self.maxima_words(window)
+        """The sample of the carried scores, and then the window's, with room for its maxima."""
+        return _sample_words(self.depth) + _sample_words(window) * (1 + self.wants_maxima(window))
 
-    def maxima_words(self, window: int) -> int:
-        """0 where selection reads every score."""
-        return round_up(window, 64) // SAMPLE_STRIDE if window > max(MAXIMA_FROM * self.topk, ALWAYS_HELD) else 0
+    def wants_maxima(self, window: int) -> bool:
+        return window > max(MAXIMA_FROM * self.topk, ALWAYS_HELD)
 
     def list_words(self, keys: int, window: int) -> int:
         return 2 * self.depth if keys > window else 0
@@ -42,7 +41,7 @@ class HopperSelector:
     def row_layout(self, keys: int, window: int) -> tuple[int, int, int]:
         """The words before a row's scores, from them to their sample if it has one, and in the whole row."""
         scores, segments, lists = ranking_bytes(self, keys, window)
-        sample_start = scores // 4 + self.depth // SAMPLE_STRIDE if window + lists // 8 > ALWAYS_HELD else 0
+        sample_start = scores // 4 + _sample_words(self.depth) if window + lists // 8 > ALWAYS_HELD else 0
         return lists // 4, sample_start, (lists + scores + segments) // 4
 
 
@@ -68,6 +67,11 @@ def choose_grid(
     if not only_decodes and keys > _held_scores(threads) and rows <= multiprocessors:
         threads = MOST_THREADS
     return cluster_grid(rows, keys, 1, threads)
+
+
+def _sample_words(keys: int) -> int:
+    """In whole lines of the caches, so that every row starts on one."""
+    return round_up(ceil_div(keys, SAMPLE_STRIDE), 32)
 
 
 def _threads(keys: int, widest_windows: tuple[tuple[int, int], ...]) -> int:

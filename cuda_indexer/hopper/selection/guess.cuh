@@ -31,15 +31,19 @@ DEVICE Range guess_from_row(const Arguments& args, Scores row, Span& span) {
   return range;
 }
 
-// The best of every `blockDim.x`-th four, from the thread's own on, place by place.
-DEVICE float4 strided_maxima(const float4* fours, int count) {
+// The best of every `blockDim.x`-th four, from the thread's own on, place by place. From `first_spaced` on,
+// every other four is passed over.
+template <bool SPACED> DEVICE float4 strided_maxima(const float4* fours, int count, int first_spaced) {
   const float nan = __int_as_float(NOT_A_NUMBER);
   float4 most = {nan, nan, nan, nan};
 #pragma unroll 1
   for (int first = threadIdx.x; first < count; first += SAMPLED_AT_ONCE * blockDim.x) {
     float4 loaded[SAMPLED_AT_ONCE];
 #pragma unroll
-    for (int i = 0, place = first; i < SAMPLED_AT_ONCE; ++i, place += blockDim.x) loaded[i] = fours[place < count ? place : first];
+    for (int i = 0, place = first; i < SAMPLED_AT_ONCE; ++i, place += blockDim.x) {
+      const int own = place < count ? place : first;
+      loaded[i] = fours[SPACED ? max(own, 2 * own - first_spaced) : own];
+    }
 #pragma unroll
     for (float4 four : loaded)
       most = {fmaxf(most.x, four.x), fmaxf(most.y, four.y), fmaxf(most.z, four.z), fmaxf(most.w, four.w)};
@@ -48,7 +52,7 @@ DEVICE float4 strided_maxima(const float4* fours, int count) {
 }
 
 // From the scorer's sample. Only each thread's four maxima are counted, since few of the best scores share one.
-DEVICE Range guess_from_sample(const Arguments& args, const Part& part, Span& span) {
+template <bool BY_MAXIMA> DEVICE Range guess_from_sample(const Arguments& args, const Part& part, Span& span) {
   const float* sample = part.row.values + part.carried + args.sample_start - part.carried / SAMPLE_STRIDE;
   const int fours = part.row.count / (4 * SAMPLE_STRIDE);
   // How many of the best a sample holds is near Poisson, whose square root is near normal, with a deviation of a half.
@@ -57,8 +61,9 @@ DEVICE Range guess_from_sample(const Arguments& args, const Part& part, Span& sp
   const auto among_maxima = [&](float root) { return int(root * root * (1 - sharing * root * root / 2)); };
   const int first_rank = among_maxima(fmaxf(root - SAMPLE_DEVIATIONS / 2, 0));
   const int last_rank = among_maxima(root + SAMPLE_DEVIATIONS / 2);
+  const int first_spaced = own_row() < args.first_row_with_maxima ? fours : part.carried / (4 * SAMPLE_STRIDE);
   pdl_wait_and_trigger();
-  const float4 most = strided_maxima(reinterpret_cast<const float4*>(sample), fours);
+  const float4 most = strided_maxima<BY_MAXIMA>(reinterpret_cast<const float4*>(sample), fours, first_spaced);
   span.load(part.own, warp_index() * SPAN);
   const auto ruler = lay_bins(most);
   if (threadIdx.x < fours) {

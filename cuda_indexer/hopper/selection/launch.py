@@ -28,8 +28,7 @@ class Arguments(NamedTuple):
     scores_out: Annotated[int, "float*"]  # these three are for SELECT_WITH_SCORES alone
     scores_out_row_stride: Int64
     scores_out_column_stride: Int64
-    sample_to_maxima: Int32 = 0  # these two are for SELECT_BY_MAXIMA alone
-    first_row_with_maxima: Int32 = 0
+    first_row_with_maxima: Int32 = 0  # for SELECT_BY_MAXIMA: from it on, each four of a window's sample precede maxima
 
 
 SELECT_BEST = Kernel("select_best", Arguments)

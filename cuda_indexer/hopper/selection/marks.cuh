@@ -20,18 +20,33 @@ DEVICE uint32_t real_bits(Scores scores, int line) {
   return __funnelshift_lc(ALL_LANES, 0, max(scores.count - line, 0));
 }
 
-// Lists the scores of a line whose bits are set.
-DEVICE void list_scores(Scores scores, int line, uint32_t bits) {
-  const float* values = opaque(scores.values + line);
-  int slot = atomicAdd(&shared().tally.inside, __popc(bits));
-  if (slot + __popc(bits) > LIST) return;  // a list that overflows is not read
+// The warp calls `use(slot, place)` for each bit of its lanes' words, with a lane's slots counting on from its `slot`.
+// Bits that crowd into few words are dealt out to the lanes, as real scores do that.
+template <class Use> DEVICE void visit_bits(uint32_t word, int slot, Use use) {
+  const int lane = lane_index();
+  uint32_t filled = __ballot_sync(ALL_LANES, word);
+  if (__ballot_sync(ALL_LANES, __popc(word) > 2 * __popc(filled))) {
 #pragma unroll 1
-  do {
-    const uint32_t bit = 31 - __clz(bits);
-    shared().columns[slot] = line + bit;
-    cp_async_4(&shared().values[slot++], values + bit);
-    bits ^= 1u << bit;
-  } while (bits);
+    for (; filled; filled &= filled - 1) {
+      const int owner = __ffs(filled) - 1, first = __shfl_sync(ALL_LANES, slot, owner);
+      const uint32_t bits = __shfl_sync(ALL_LANES, word, owner);
+      if (bits >> lane & 1) use(first + __popc(bits & ((1u << lane) - 1)), 32 * owner + lane);
+    }
+  } else {
+#pragma unroll 1
+    for (; word; word &= word - 1) use(slot++, 32 * lane + __ffs(word) - 1);
+  }
+}
+
+// Lists the scores of the warp's span whose bits are set.
+DEVICE void list_scores(Scores scores, int first, uint32_t bits) {
+  const float* values = opaque(scores.values + first);
+  const int slot = bits ? atomicAdd(&shared().tally.inside, __popc(bits)) : 0;
+  // A list that overflows is not read.
+  visit_bits(slot + __popc(bits) <= LIST ? bits : 0, slot, [&](int own, uint32_t place) {
+    shared().columns[own] = first + place;
+    cp_async_4(&shared().values[own], values + place);
+  });
 }
 
 // Marks the scores above `range`. `span` holds the warp's first already, which are its only ones if the row is HELD.
@@ -59,8 +74,8 @@ DEVICE void sweep(Span& span, Scores scores, Range range, Inside treatment, Maxi
     if (treatment == Inside::COUNTED) {
       const int ties = warp_sum(__popc(inside));
       if (lane_index() == 0) span_ties()[line / SPAN] = ties, atomicAdd(&shared().tally.inside, ties);
-    } else if (inside) {
-      list_scores(scores, line, inside);
+    } else {
+      list_scores(scores, first - held_scores(), inside);
     }
     if (HELD) break;
   }
@@ -153,12 +168,9 @@ template <bool DENSE> DEVICE int list_marked_words(int count) {
   const int first = 32 * threadIdx.x;
   const uint32_t word = first < count ? bitmap()[threadIdx.x] : 0;
   const Prefix prefix = prefix_in_block(__popc(word), shared().warp_sums);
-  int* next = shared().columns + prefix.before;
-  if (!DENSE) {
-#pragma unroll 1
-    for (uint32_t left = word; left; left &= left - 1) *next++ = first + __ffs(left) - 1;
-  }
+  if (!DENSE) visit_bits(word, prefix.before, [&](int slot, int place) { shared().columns[slot] = first / SPAN * SPAN + place; });
   if (!DENSE || !word) return prefix.total;
+  int* next = shared().columns + prefix.before;
   int* cursors[4] = {next, next + __popc(word << 24), next + __popc(word << 16), next + __popc(word << 8)};
 #pragma unroll
   for (int turn = 0; turn < 32; ++turn) {

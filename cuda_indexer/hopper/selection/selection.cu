@@ -24,15 +24,15 @@ constexpr int SHORT_LIST = 1024;         // listing more takes longer than anoth
 constexpr int LONG_LIST = LIST * 7 / 8;  // a sample that promises more would often overflow the list
 
 DEVICE Maxima scorers_maxima(const Arguments& args, const Part& part) {
-  const float* window = part.row.values + part.carried + args.sample_start + args.sample_to_maxima;
+  const float* window = part.row.values + part.carried + args.sample_start;
   const int first_known = own_row() < args.first_row_with_maxima ? part.own.count : part.carried - part.start;
-  return {window + (part.start - part.carried) / SAMPLE_STRIDE, first_known};
+  return {window + (part.start - part.carried) / SAMPLE_STRIDE * 2, first_known};
 }
 
 template <bool HELD, bool BY_MAXIMA> DEVICE Progress search_by_guess(const Arguments& args, const Part& part) {
   if (threadIdx.x == 0) shared().tally = {};
   Span span;
-  const Range range = HELD ? guess_from_row(args, part.row, span) : guess_from_sample(args, part, span);
+  const Range range = HELD ? guess_from_row(args, part.row, span) : guess_from_sample<BY_MAXIMA>(args, part, span);
   if (range.inside > (HELD ? SHORT_LIST : LONG_LIST)) return {};
   prepare_lists();
   sweep<HELD, BY_MAXIMA>(span, part.own, range, Inside::LISTED, scorers_maxima(args, part));

@@ -20,7 +20,7 @@ struct Scores {
   int count;
 };
 
-// For each group of SAMPLE_STRIDE scores, a number that none of them exceeds.
+// For each group of SAMPLE_STRIDE scores, a number that none of them exceeds. Four of them follow each four of the sample.
 struct Maxima {
   const float* values;
   int first_known;  // of the scores; earlier ones have no maxima
@@ -30,7 +30,7 @@ struct Maxima {
     static_assert(2 * SAMPLE_STRIDE == 32);
     const float bound = __int_as_float(line < scores.count ? INFINITE : NOT_A_NUMBER);
     if (line < first_known || line >= scores.count) return {bound, bound};
-    return *reinterpret_cast<const float2*>(values + uint32_t(line) / SAMPLE_STRIDE);
+    return *reinterpret_cast<const float2*>(values + uint32_t(line) / 64 * 8 + 4 + uint32_t(line) / SAMPLE_STRIDE % 4);
   }
 };
 

@@ -381,14 +381,16 @@ inline void ldmatrix_x4(uint32_t (&words)[4], const void* row) {
     words[word] = reinterpret_cast<const uint32_t*>(rows[8 * word + lane / 4])[lane % 4];
 }
 
-template <int COLUMNS> void wgmma_async(float* d, const uint32_t (&rows)[4][4], const void* columns) {
+template <int COUNT> void wgmma_claim(float (&)[COUNT], int) {}
+
+template <int COUNT> void wgmma_async(float (&d)[COUNT], const uint32_t (&rows)[4][4], const void* columns) {
   const uint8_t* bytes = static_cast<const uint8_t*>(columns);
   if ((bytes - shared_memory()) % 1024) __builtin_trap();
-  std::fill(d, d + COLUMNS / 2, NAN);
-  emulation::self->warp->products[threadIdx.x % 32].push_back({d, rows, bytes, COLUMNS});
+  std::fill(d, d + COUNT, NAN);
+  emulation::self->warp->products[threadIdx.x % 32].push_back({d, rows, bytes, 2 * COUNT});
 }
 
-template <int LATER, int> void wgmma_wait(float*) {
+template <int LATER, int COUNT> void wgmma_wait(float (&)[COUNT]) {
   __syncwarp();
   auto& lanes = emulation::self->warp->products;
   while (threadIdx.x % 32 == 0 && lanes[0].size() > LATER)

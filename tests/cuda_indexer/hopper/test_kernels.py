@@ -113,14 +113,16 @@ def select_directly(device, scores, lengths, topk, window, blocks, threads, kern
     for first in range(0, len(scores), window):
         part = scores[first : first + window]
         space[:, 2 * depth : 2 * depth + len(part)] = part
-        space[:, 2 * depth + sample_start :][:, : len(part[::stride])] = part[::stride]
-        padded = torch.cat((part, torch.full((groups * stride - len(part),), torch.nan)))
-        space[:, -groups:] = padded.masked_fill(padded.isnan(), -torch.inf).view(groups, stride).amax(1)
+        padded = torch.cat((part, torch.full((groups * stride - len(part),), torch.nan))).view(-1, 4, stride)
+        summary = padded[..., 0]
+        if kernel is selection.SELECT_BY_MAXIMA:
+            summary = torch.cat((summary, padded.masked_fill(padded.isnan(), -torch.inf).amax(2)), 1)
+        space[:, 2 * depth + sample_start :][:, : summary.numel()] = summary.flatten()
         with launcher:
             addresses = space[:, 2 * depth :].data_ptr(), visible.data_ptr(), out.data_ptr()
             sizes = first, first + len(part), topk, depth, sample_start, len(scores), False
             arguments = (*addresses, space.stride(0), *out.stride(), *sizes, best.data_ptr(), *best.stride())
-            launcher.launch(kernel, grid, selection.Arguments(*arguments, sample_to_maxima=groups))
+            launcher.launch(kernel, grid, selection.Arguments(*arguments))
     if kernel is selection.SELECT_WITH_SCORES:
         expected = scores[out.cpu().clamp(min=0)].masked_fill(out.cpu() < 0, -torch.inf)
         assert torch.equal(best.cpu().view(torch.int32), expected.view(torch.int32))

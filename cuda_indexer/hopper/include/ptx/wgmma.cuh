@@ -13,9 +13,16 @@ DEVICE void ldmatrix_x4(uint32_t (&words)[4], const void* row) {
 }
 
 // Keeps the compiler from moving a register's uses across an instruction that writes it in the background.
-template <int COLUMNS> DEVICE void wgmma_fence_operand(float* products) {
+template <int COUNT> DEVICE void wgmma_fence_operand(float (&products)[COUNT]) {
 #pragma unroll
-  for (int i = 0; i < COLUMNS / 2; ++i) asm volatile("" : "+f"(products[i])::"memory");
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(products[i])::"memory");
+}
+
+// Fills new registers for products. Nothing reads the values, but if two sets began alike, ptxas could take their
+// products for the same too, and drop one. So give each set in a loop its own `number`.
+template <int COUNT> DEVICE void wgmma_claim(float (&products)[COUNT], int number) {
+#pragma unroll
+  for (float& product : products) product = number;
 }
 
 #define FOUR(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
@@ -25,16 +32,16 @@ template <int COLUMNS> DEVICE void wgmma_fence_operand(float* products) {
 // As in CUTLASS, no proxy fence follows cp.async's barrier: it would wait for the caller's global stores.
 // Column c keeps its 16-byte chunk i at i ^ (c % 8). Element 4j + 2r + e of a lane's products is that of row
 // lane / 4 + 8r of the warp's 16, and column 8j + 2 * (lane % 4) + e.
-template <int COLUMNS> DEVICE void wgmma_async(float* d, const uint32_t (&rows)[4][4], const void* columns) {
-  static_assert(COLUMNS == 64 || COLUMNS == 72);
+template <int COUNT> DEVICE void wgmma_async(float (&d)[COUNT], const uint32_t (&rows)[4][4], const void* columns) {
+  static_assert(COUNT == 32 || COUNT == 36, "64 or 72 columns");
   constexpr uint32_t SWIZZLED_128 = 1 << 30 | 64;  // the descriptor's high word
   const uint32_t start = shared_address(columns) / 16;
-  wgmma_fence_operand<COLUMNS>(d);
+  wgmma_fence_operand(d);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
     const uint32_t (&a)[4] = rows[step];
-    if constexpr (COLUMNS == 64)
+    if constexpr (COUNT == 32)
       asm volatile(
           "{ .reg .pred add; .reg .b64 b; setp.ne.b32 add, %38, 0; mov.b64 b, {%36, %37}; "
           "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
@@ -58,7 +65,7 @@ template <int COLUMNS> DEVICE void wgmma_async(float* d, const uint32_t (&rows)[
 #undef FOUR
 
 // Waits for `products`, after which LATER more were started.
-template <int LATER, int COLUMNS> DEVICE void wgmma_wait(float* products) {
+template <int LATER, int COUNT> DEVICE void wgmma_wait(float (&products)[COUNT]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");
-  wgmma_fence_operand<COLUMNS>(products);
+  wgmma_fence_operand(products);
 }

@@ -33,13 +33,9 @@ struct Keys {
   }
 };
 
-// Half a slice's each. With SHARES, a tile's last also has the products of each lane's two terms.
-struct Products {
-  float first[32], second[36];
-};
-
 // How a tile's products are summed. FLOORED serves every kind of token, and gives each the bits of its own way.
 enum class Way { RELU, MAGNITUDES, FLOORED };
+template <Way WAY> constexpr int WIDEST = WAY == Way::RELU ? 64 : 72;  // of its products, in columns
 
 DEVICE const Factors& own_factors(int stage) { return shared().numbers[stage].factors[lane_index() % 4]; }
 
@@ -72,73 +68,87 @@ DEVICE void await_slice(Ring& ring, Factors& factors) {
 
 // Adds each lane's weighted sums over a slice, whose first product has begun, and awaits the next. Half of it is summed
 // while the tensor cores work on another. `meanwhile` runs while they work on the first, before any sum is overwritten.
-template <Way WAY, int SLICE, class Work>
-DEVICE void sum_slice(Ring& ring, const Keys& keys, Products& products, Factors& factors, float (&sums)[2][4],
-                      bool begins_next, Work meanwhile) {
-  constexpr bool WITH_TERMS = WAY != Way::RELU && SLICE == SLICES - 1;
-  constexpr int SECOND_COLUMNS = WITH_TERMS ? 72 : 64;
+template <Way WAY, int SECOND_COLUMNS, bool BEGINS_NEXT, class Work>
+DEVICE void sum_slice(Ring& ring, const Keys& keys, float (&first)[32], Factors& factors, float (&sums)[2][4], int slice,
+                      Work meanwhile) {
+  float second[SECOND_COLUMNS / 2];  // past 64 columns, the products of the lane's two terms
+  wgmma_claim(second, 1 + BEGINS_NEXT);
   Ring own = ring;
   ring.advance();
   const uint8_t* columns = shared().vectors[own.stage];
 #pragma unroll
   for (int matrix = 0; matrix < 4; ++matrix) {
     float chains[2][2];  // with fewer, the compiler puts sums off for want of parallel work, and runs out of registers
-    wgmma_async<SECOND_COLUMNS>(products.second, keys.matrices[matrix], columns + 64 * DIM);
+    wgmma_async(second, keys.matrices[matrix], columns + 64 * DIM);
     if (matrix == 0) {
       const Factors& stored = own_factors(own.stage);
       load_weights(factors, own.stage, 1);
-      if (WAY == Way::FLOORED) factors.floor = stored.floor;
       meanwhile();
-      if (SLICE == SLICES - 1) factors.seen = stored.seen;
-      if (WITH_TERMS) factors.term_scales[0] = stored.term_scales[0], factors.term_scales[1] = stored.term_scales[1];
+      if (!BEGINS_NEXT) factors.seen = stored.seen;
+      if (WAY == Way::FLOORED) factors.floor = stored.floor;
+      if (SECOND_COLUMNS > 64) factors.term_scales[0] = stored.term_scales[0], factors.term_scales[1] = stored.term_scales[1];
     }
-    wgmma_wait<1, 64>(products.first);
-    add_half<WAY>(chains, products.first, factors, 0);
+    wgmma_wait<1>(first);
+    add_half<WAY>(chains, first, factors, 0);
     if (matrix == 3) await_slice(ring, factors);
-    if (matrix < 3 || begins_next) {
-      wgmma_async<64>(products.first, keys.matrices[(matrix + 1) % 4], matrix < 3 ? columns : shared().vectors[ring.stage]);
-      wgmma_wait<1, SECOND_COLUMNS>(products.second);
+    if (matrix < 3 || BEGINS_NEXT) {
+      wgmma_async(first, keys.matrices[(matrix + 1) % 4], matrix < 3 ? columns : shared().vectors[ring.stage]);
+      wgmma_wait<1>(second);
     } else {
-      wgmma_wait<0, SECOND_COLUMNS>(products.second);
+      wgmma_wait<0>(second);
     }
-    add_half<WAY>(chains, products.second, factors, 1);
-#pragma unroll
-    for (int i = 0; i < 4 && WITH_TERMS; ++i)
-      chains[i % 2][i / 2] = fmaf(products.second[32 + i % 2 * 2 + i / 2], factors.term_scales[i / 2], chains[i % 2][i / 2]);
+    add_half<WAY>(chains, second, factors, 1);
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
-      const float sum = chains[run][0] + chains[run][1];
-      sums[run][matrix] = SLICE ? sums[run][matrix] + sum : sum;
+      float (&pair)[2] = chains[run];
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        if (SECOND_COLUMNS > 64 && slice == SLICES - 1) pair[i] = fmaf(second[32 + 2 * run + i], factors.term_scales[i], pair[i]);
+      sums[run][matrix] = slice ? sums[run][matrix] + (pair[0] + pair[1]) : pair[0] + pair[1];
     }
   }
   own.release();
 }
 
-// Scores the tiles from `row` on that start before `stop_row`, TILES at a time. Returns the row after them.
-// ptxas overlaps no products at all if one is under way at a loop's end, so the tensor cores drain after each round.
-template <Way WAY, int TILES, class Writer>
-DEVICE int score_tiles(Ring& ring, const Keys& keys, Products& products, Writer writer, int row, int stop_row) {
+// Scores the tiles from `row` on that start before `stop_row` into scratch, and returns the row after them.
+// ptxas overlaps no products at all if one is under way at a loop's end, so the tensor cores drain after each tile.
+template <Way WAY, class Writer>
+DEVICE int score_quickly(Ring& ring, const Keys& keys, Writer writer, int row, int stop_row) {
   Factors factors;
-  float sums[2][4] = {};
+  float first[32] = {}, sums[2][4] = {};
   factors.seen = 0;  // a tile is written during the next, and the first follows one that sees nothing
   const auto write_tile = [&] { writer.write(sums, keys.scales, factors.seen); };
   await_slice(ring, factors);
 #pragma unroll 1
-  for (; row + (TILES - 1) * TILE_TOKENS < stop_row; row += TILES * TILE_TOKENS) {
-    wgmma_async<64>(products.first, keys.matrices[0], shared().vectors[ring.stage]);
-#pragma unroll
-    for (int later = TILES - 1; later >= 0; --later) {
-      sum_slice<WAY, 0>(ring, keys, products, factors, sums, SLICES > 1 || later, write_tile);
-      if constexpr (SLICES > 1) sum_slice<WAY, 1>(ring, keys, products, factors, sums, later, [] {});
+  for (; row < stop_row; row += TILE_TOKENS) {
+    wgmma_async(first, keys.matrices[0], shared().vectors[ring.stage]);
+    if constexpr (SLICES > 1) {
+      sum_slice<WAY, 64, true>(ring, keys, first, factors, sums, 0, write_tile);
+      sum_slice<WAY, WIDEST<WAY>, false>(ring, keys, first, factors, sums, 1, [] {});
+    } else {
+      sum_slice<WAY, WIDEST<WAY>, false>(ring, keys, first, factors, sums, 0, write_tile);
     }
   }
   write_tile();
   return row;
 }
 
+// Scores any tiles. It takes a slice a round, or ptxas would run out of registers.
+template <Way WAY, class Writer>
+DEVICE void score_plainly(Ring& ring, const Keys& keys, Writer writer, int tiles) {
+  Factors factors;
+  float first[32] = {}, sums[2][4] = {};
+  await_slice(ring, factors);
+#pragma unroll 1
+  for (uint32_t slice = 0; slice < tiles * SLICES; ++slice) {
+    wgmma_async(first, keys.matrices[0], shared().vectors[ring.stage]);
+    sum_slice<WAY, WIDEST<WAY>, false>(ring, keys, first, factors, sums, slice % SLICES, [] {});
+    if (slice % SLICES == SLICES - 1) writer.write(sums, keys.scales, factors.seen);
+  }
+}
+
 template <bool SHARES, bool WITH_MAXIMA> DEVICE void score(const Arguments& args, int warp) {
   Ring ring;
-  Products products = {};
   while (true) {
     ring.wait_until_filled();
     const Job job = shared().jobs[ring.stage];
@@ -156,11 +166,14 @@ template <bool SHARES, bool WITH_MAXIMA> DEVICE void score(const Arguments& args
     // Each way has its own loop. Where two branches of one loop meet, ptxas takes all four matrices' sums for one.
     const int key = job.key + 64 * warp;
     int row = job.first_row;
-    constexpr Way QUICK = SHARES ? Way::MAGNITUDES : Way::RELU, GENERAL = SHARES ? Way::FLOORED : Way::RELU;
-    if (row < job.stop_quick)
-      row = score_tiles<QUICK, 2 / SLICES>(ring, keys, products, ScratchWriter<WITH_MAXIMA>(args, row, key, job.end), row, job.stop_quick);
-    if (row < job.stop_row)
-      score_tiles<GENERAL, 1>(ring, keys, products, ExactWriter<WITH_MAXIMA>(args, row, key, job.end), row, job.stop_row);
+    if (row < job.stop_quick) {
+      const ScratchWriter<WITH_MAXIMA> writer(args, row - TILE_TOKENS, key, job.end);
+      row = score_quickly<SHARES ? Way::MAGNITUDES : Way::RELU>(ring, keys, writer, row, job.stop_quick);
+    }
+    if (row < job.stop_row) {
+      const ExactWriter<WITH_MAXIMA> writer(args, row, key, job.end);
+      score_plainly<SHARES ? Way::FLOORED : Way::RELU>(ring, keys, writer, ceil_div(job.stop_row - row, TILE_TOKENS));
+    }
   }
 }
 

@@ -12,8 +12,9 @@ namespace scoring::general {
 constexpr int RUN_PITCH = 32;
 DEVICE int run_start() { return lane_index() / 4 * 4; }
 
-// Two runs of each of four lanes make two groups. These lanes write a score of each group to the sample, and their
-// maxima. Scores that the token does not see may count too, which only costs time.
+// The runs of lanes 4 apart make four groups, and one score of each goes to the row's sample. WITH_MAXIMA, the groups'
+// maxima follow those four: together they fill a sector, which memory need not read before it is written.
+// Scores that the token does not see may count too, which only costs time.
 template <bool WITH_MAXIMA> struct Writer {
   static_assert(SAMPLE_STRIDE == 16);
   const Arguments& args;
@@ -24,13 +25,14 @@ template <bool WITH_MAXIMA> struct Writer {
   static DEVICE bool has_second_run() { return lane_index() & 4; }
   static DEVICE bool has_maximum() { return lane_index() & 8; }
 
-  // The first tile is the one before `row`. The band's rows see no more than `end` of the window's keys.
+  // The first tile starts at `row`. The band's rows see no more than `end` of the window's keys.
   DEVICE Writer(const Arguments& args, int row, int key, int end)
       : args(args),
-        out(args.out + (row - TILE_TOKENS + lane_index() % 4) * args.out_stride + key + run_start()),
+        out(args.out + (row + lane_index() % 4) * args.out_stride + key + run_start()),
         unseen(key < end ? args.first_key + key : 0x7FFFFFFF) {
-    const int own = key + run_start(), group = (own + has_second_run() * RUN_PITCH) / SAMPLE_STRIDE;
-    to_summary = args.sample_start + (has_maximum() ? args.sample_to_maxima : 0) + group - own;
+    const int group = (run_start() + has_second_run() * RUN_PITCH) / SAMPLE_STRIDE;
+    const int place = key / SAMPLE_STRIDE * (1 + WITH_MAXIMA) + 4 * has_maximum() + group;
+    to_summary = args.sample_start + place - (key + run_start());
     if (!args.sample_start || (has_maximum() && !WITH_MAXIMA)) to_summary = 0;
   }
 
