@@ -19,6 +19,7 @@
 
 namespace scoring::decode {
 
+constexpr int DECODE_WARPS = DECODE_THREADS / 32;  // at most
 constexpr int DEPTH = 2;  // of a warp's ring; a deeper one only lengthens the memory's queues
 constexpr int LAUNCH_STEPS = 2;  // selection takes this long to start
 // Row r + 8h of a warp's matrix m is key 4r + 2h + m. The keys are copied in pieces, with gaps that stagger eight rows
@@ -47,7 +48,7 @@ DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 DEVICE void fetch_queries(const Arguments& args, int listed, int count) {
   const int chunk = lane_index() % 8;
 #pragma unroll 1
-  for (int first = 4 * warp_index(); first < ceil_div(count, TILE_TOKENS) * TILE_VECTORS; first += 4 * DECODE_WARPS) {
+  for (int first = 4 * warp_index(); first < ceil_div(count, TILE_TOKENS) * TILE_VECTORS; first += blockDim.x / 8) {
     const uint32_t vector = first + lane_index() / 8, own = vector % TILE_VECTORS, tile = vector - own;
     const uint32_t chain = own / 32 * 2 + own % 2, link = own % 32 / 2, column = link / 2 * 8 + chain * 2 + link % 2;
     const uint32_t source = __shfl_sync(ALL_LANES, listed, vector / HEADS) * HEADS + vector % HEADS;
@@ -150,12 +151,12 @@ DEVICE void score_tile(const Keys& keys, int key, int to_sample, bool aligned, i
 // Takes `job.steps` of keys past `count` rows. The ring has taken `turns` steps before.
 DEVICE void score_rows(const Arguments& args, const Job& job, const int* rows, int count, uint32_t turns, bool is_last) {
   constexpr int KNOWN_STEPS = 16;
-  const int warp = warp_index(), lane = lane_index(), first_key = job.first_step * STEP_KEYS + warp * WARP_KEYS;
+  const int warp = warp_index(), lane = lane_index(), first_key = job.first_step * args.step_keys + warp * WARP_KEYS;
   const int* table = args.block_table + job.request * args.table_width;
   // Each lane looks up the page of one run in 32, well before it is fetched. Past the row's end, it takes the last keys.
   uint32_t next_page, next_offset;
   const auto look_up = [&](int step) {
-    const int key = min(first_key + (step + lane / 2) * STEP_KEYS + lane % 2 * PAGE_RUN, (job.end - 1) & -PAGE_RUN);
+    const int key = min(first_key + (step + lane / 2) * args.step_keys + lane % 2 * PAGE_RUN, (job.end - 1) & -PAGE_RUN);
     const uint32_t position = args.first_key + key;
     next_page = table[position / args.page_keys], next_offset = position % args.page_keys;
   };
@@ -183,7 +184,7 @@ DEVICE void score_rows(const Arguments& args, const Job& job, const int* rows, i
     shared().filled[warp][stage].wait((turns + step) / DEPTH % 2);
     Keys keys;
     keys.take(warp, stage);
-    const int key = first_key + step * STEP_KEYS + Keys::first_own(), to_sample = distance_to_sample(args, key);
+    const int key = first_key + step * args.step_keys + Keys::first_own(), to_sample = distance_to_sample(args, key);
     score_tile(keys, key, to_sample, aligned, 0);
     fetch(step + DEPTH);  // no sooner: a copy can overtake reads whose results have not been used
     if (is_last && step + LAUNCH_STEPS >= job.steps) pdl_trigger();

@@ -15,7 +15,6 @@
 
 namespace scoring {
 
-constexpr int DECODE_WARPS = DECODE_THREADS / 32, STEP_KEYS = DECODE_WARPS * WARP_KEYS;
 constexpr int TILE_VECTORS = 64, TILE_TOKENS = TILE_VECTORS / HEADS, HELD_TOKENS = HELD_VECTORS / HEADS;
 
 // More rows than a block holds take several passes over the keys, with as many rows in each.
@@ -220,10 +219,10 @@ KERNEL(scoring::MOST_DECODES) list_jobs(const scoring::Arguments args) {
     if (!sorts) sorted[place] = place;
     match = sorts ? sorted[args.rows + place] : match_in_given_order(args, place);
     const int row = shared().rows[place] = sorted[place];
-    shared().steps[place] = ceil_div(scored_keys(args, row), STEP_KEYS);
+    shared().steps[place] = ceil_div(scored_keys(args, row), args.step_keys);
   }
   __syncthreads();
-  if (place < args.rows) shared().common[place] = match % 2 ? match / 2 * args.page_keys / STEP_KEYS : shared().steps[place - 1];
+  if (place < args.rows) shared().common[place] = match % 2 ? match / 2 * args.page_keys / args.step_keys : shared().steps[place - 1];
   __syncthreads();
   const Totals totals = list_segments(args);
   for (int block = place; block < args.blocks; block += MOST_DECODES) deal(args, block, totals.segments, totals.cost);

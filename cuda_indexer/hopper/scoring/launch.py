@@ -20,6 +20,7 @@ HEAD_COUNTS, HEAD_DIM = (32, 64), 128
 GENERAL_THREADS, DECODE_THREADS = 384, 384
 MOST_ROWS = 32768  # in one launch of the general kernel
 MOST_DECODES = 512  # in one launch of the decode kernel; LIST_JOBS has a thread for each
+FEW_DECODES = 4
 WARP_KEYS, PAGE_RUN = 32, 16  # that a warp of the decode kernel takes in a step, and how many must lie in one page
 HELD_VECTORS = 512  # tokens times heads, for one pass of the decode kernel over their keys
 JOB_WORDS = 12
@@ -53,6 +54,7 @@ class Arguments(NamedTuple):
     unscored: Int32  # rows that see no more keys than this are passed over
     sample_start: Int32  # from a row's first score; 0 if no sample is wanted
     blocks: Int32  # that the jobs are dealt to
+    step_keys: Int32  # that a block of SCORE_DECODES takes at once: one for each thread
     in_scratch: Int32
 
 
@@ -100,6 +102,11 @@ def _share_size(heads: int) -> int:
     return 2 * HEAD_DIM + heads // SLICE_HEADS * 4 * (SLICE_HEADS + 4)
 
 
+def decode_threads(rows: int) -> int:
+    """A few rows have little arithmetic to hide, and leave room for a larger block of selection."""
+    return DECODE_THREADS if rows > FEW_DECODES else 256
+
+
 class Piece(NamedTuple):
     """The rows of one launch of a scorer, within their chunk."""
 
@@ -129,7 +136,6 @@ class Scorer:
         self._page_keys, self._topk, self._blocks = config.page_keys, config.topk, multiprocessors
         self._q_bytes, self._weight_bytes = config.num_heads * HEAD_DIM, 4 * config.num_heads
         self._general_grid = Grid(multiprocessors, 1, GENERAL_THREADS)
-        self._decode_grid = Grid(multiprocessors, 1, DECODE_THREADS)
         self._tickets = torch.zeros(1, dtype=torch.int32, device=device)
         self._unplanned_jobs = torch.empty(self._job_words(MOST_DECODES), dtype=torch.int32, device=device)
         self._pieces = functools.lru_cache(maxsize=1024)(self._cut)
@@ -162,6 +168,7 @@ class Scorer:
             stop_key=launch.keys,
             unscored=self._topk,
             blocks=self._blocks,
+            step_keys=decode_threads(piece.rows),
         )
         launcher.launch(LIST_JOBS, Grid(piece.rows, 1, MOST_DECODES), arguments)
 
@@ -217,6 +224,7 @@ class Scorer:
                 unscored,
                 sample_start,
                 self._blocks,
+                decode_threads(rows),  # step_keys
                 in_scratch,
             )
             if not decodes:
@@ -227,7 +235,7 @@ class Scorer:
                 continue
             if jobs is self._unplanned_jobs:
                 launcher.launch(LIST_JOBS, Grid(1, 1, MOST_DECODES), arguments)
-            launcher.launch(SCORE_DECODES, self._decode_grid, arguments)
+            launcher.launch(SCORE_DECODES, Grid(self._blocks, 1, arguments.step_keys), arguments)
             decoded += rows
         return decoded
 

@@ -81,12 +81,17 @@ DEVICE Progress find_in_lists(Range range, int blocks, int topk) {
   Tally each = lane_index() == 0 ? shared().tally : Tally{};
   uint32_t count = own_bin >= 0 ? shared().bins[own_bin] * WHOLE_ROW : 0;
   if (blocks > 1) {
-    if (lane_index() < blocks) each = *map_shared_rank(&shared().tally, lane_index());
+    // No load has a condition, so that all are under way at once.
+    const Tally theirs = *map_shared_rank(&shared().tally, lane_index() & (blocks - 1));
+    int counts[MOST_BLOCKS];
+    if (own_bin >= 0) {
 #pragma unroll
-    for (int step = 1; step < MOST_BLOCKS; ++step) {
-      const int other = blockIdx.y ^ step;
-      if (step < blocks && own_bin >= 0) count += *map_shared_rank(&shared().bins[own_bin], other) * (WHOLE_ROW + (other < blockIdx.y));
+      for (int other = 0; other < MOST_BLOCKS; ++other) counts[other] = *map_shared_rank(&shared().bins[own_bin], other & (blocks - 1));
+      count = 0;
+#pragma unroll
+      for (int other = 0; other < MOST_BLOCKS; ++other) count += counts[other] * (other < blocks ? WHOLE_ROW + (other < blockIdx.y) : 0);
     }
+    each = lane_index() < blocks ? theirs : Tally{};
   }
   range.above = warp_sum(each.above), range.inside = warp_sum(each.inside);
   const int earlier_above = warp_sum(lane_index() < blockIdx.y ? each.above : 0);

@@ -90,6 +90,7 @@ template <class Use> DEVICE void visit_list(Use use) {
   const int count = min(shared().tally.inside, LIST);
 #pragma unroll 1
   for (int i = threadIdx.x; i < count; i += blockDim.x) use(i, shared().values[i]);
+  __syncwarp();  // or a cluster's barrier takes its slow way
 }
 
 // SPAN scores in a warp's registers. Eight lanes hold eight lines of 32, each lane four scores of each line.

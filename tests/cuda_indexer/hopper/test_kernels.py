@@ -25,7 +25,6 @@ from tests.cuda_indexer.hopper import emulated_hopper
 
 FP8 = torch.float8_e4m3fn
 K = 1024
-STEP_KEYS = scoring.DECODE_THREADS // 32 * scoring.WARP_KEYS
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=["emulated", "sm_90"])
@@ -401,9 +400,10 @@ def test_shared_pages_are_read_once_and_give_the_bits_of_each_request_alone(head
         )
         read, scored = scored_steps(plan, heads, indexer._backend._pipeline._multiprocessors)
         seen = {row: keys for row, keys in enumerate(plan.visible.tolist()) if keys > 100}
-        assert scored == {(row, step): 1 for row, keys in seen.items() for step in range(ceil_div(keys, STEP_KEYS))}
+        step_keys = scoring.decode_threads(len(q))
+        assert scored == {(row, step): 1 for row, keys in seen.items() for step in range(ceil_div(keys, step_keys))}
         beginnings = {
-            tuple(table[row // tokens, : min((step + 1) * STEP_KEYS, seen[row] + 63) // 64].tolist()) for row, step in scored
+            tuple(table[row // tokens, : min((step + 1) * step_keys, seen[row] + 63) // 64].tolist()) for row, step in scored
         }
         assert read <= len(beginnings)
 

@@ -113,11 +113,14 @@ DEVICE void send_band(const Arguments& args, Ring& ring, const Band& band, int s
 }
 
 // Sends this block's share of the round of groups that starts at `group`.
-template <bool SHARES> DEVICE void send_round(const Arguments& args, Ring& ring, int group) {
+template <bool SHARES> DEVICE void send_round(const Arguments& args, Ring& ring, int group, int& dealt) {
   const bool in_round = lane_index() < ROUND_GROUPS && (group + lane_index()) * GROUP_ROWS < args.rows;
   const int total = warp_sum(in_round ? shared().group_costs[group + lane_index()] : 0);
-  // Both count from the row that the search has reached.
-  int from = share_start(total, blockIdx.x), to = share_start(total, blockIdx.x + 1);
+  // A round that has some for every block evens out what the earlier ones rounded.
+  const int earlier = total >= 2 * gridDim.x ? dealt : 0;
+  const auto start = [&](int block) { return share_start(earlier + total, block) - share_start(earlier, block); };
+  int from = start(blockIdx.x), to = start(blockIdx.x + 1);  // both count from the row that the search has reached
+  if (total >= 2 * gridDim.x) dealt = (dealt + total) % gridDim.x;
   if (from == to) return;
   for (int cost; (cost = shared().group_costs[group]) <= from; ++group) from -= cost, to -= cost;
   for (int row = group * GROUP_ROWS, open_row = row; to > 0 && row < args.rows; row += 32) {
@@ -140,7 +143,7 @@ template <bool SHARES> DEVICE void send_round(const Arguments& args, Ring& ring,
 template <bool SHARES> DEVICE void load(const Arguments& args) {
   Ring ring;
 #pragma unroll 1
-  for (int group = 0; group * GROUP_ROWS < args.rows; group += ROUND_GROUPS) send_round<SHARES>(args, ring, group);
+  for (int group = 0, dealt = 0; group * GROUP_ROWS < args.rows; group += ROUND_GROUPS) send_round<SHARES>(args, ring, group, dealt);
   ring.wait_until_empty();
   if (threadIdx.x % STAGE_VECTORS == 0) shared().jobs[ring.stage] = {};
   ring.send();
