@@ -10,6 +10,7 @@ from dsa_indexer.cuda.triton.jit import bound
 
 WORD = tl.constexpr(32)  # a tile's row is as wide as an integer, so that its flags pack into one
 _PATIENCE = tl.constexpr(24)  # guesses; one that learns nothing uses up a third
+_SPARSE = tl.constexpr(8)  # scores for each one kept, from which it pays to visit only the set bits
 _NEAR = tl.constexpr(2)  # ranks, which take less time to step over than to hit by guessing
 
 
@@ -20,7 +21,7 @@ def tile_columns(TILE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def keep_best(
-    scores: tl.tensor, size: tl.tensor, k: tl.tensor, slack: tl.tensor, floor: tl.tensor, columns_out: tl.tensor
+    scores: tl.tensor, size: tl.tensor, k: tl.tensor, slack: tl.tensor, floor: tl.tensor, columns_out: tl.tensor, DEPTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Writes the columns of the best k scores that reach `floor`, ascending; the lowest win among equals.
 
@@ -34,7 +35,10 @@ def keep_best(
     if at_low > k:
         above = _pack(scores >= _from_ordinal(high))
         kept = above | _first_bits(kept ^ above, k - at_high)
-    _write_columns(kept, columns_out)
+    if scores.numel >= _SPARSE * DEPTH:
+        _write_sparse_columns(kept, columns_out)
+    else:
+        _write_dense_columns(kept, columns_out)
     tl.debug_barrier()
     return tl.minimum(at_low, k), _from_ordinal(low)
 
@@ -162,7 +166,7 @@ def _first_bits(words: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _write_columns(words: tl.tensor, columns_out: tl.tensor) -> None:
+def _write_sparse_columns(words: tl.tensor, columns_out: tl.tensor) -> None:
     """A thread lists its word, a bit at a time."""
     counts = _popcount(words)
     place, first = tl.cumsum(counts, 0) - counts, tl.arange(0, words.numel) * WORD
@@ -170,3 +174,13 @@ def _write_columns(words: tl.tensor, columns_out: tl.tensor) -> None:
         rest = words & (words - 1)
         tl.store(columns_out + place, first + _popcount((words ^ rest) - 1), words != 0)
         words, place = rest, place + 1
+
+
+@triton.jit
+def _write_dense_columns(words: tl.tensor, columns_out: tl.tensor) -> None:
+    """A warp lists one word at a time, a bit to a thread, so that its stores are adjacent."""
+    counts = _popcount(words)
+    column = tl.arange(0, words.numel * WORD)
+    up_to_own = tl.gather(words, column // WORD, 0) << (~column & (WORD - 1)).to(tl.uint32)
+    rank = tl.gather(tl.cumsum(counts, 0) - counts - 1, column // WORD, 0) + _popcount(up_to_own)
+    tl.store(columns_out + rank, column, up_to_own.to(tl.int32, bitcast=True) < 0)

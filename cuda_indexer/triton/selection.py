@@ -264,7 +264,7 @@ def _segment_kernel(
         values = _load_members(tl.where(on_groups, maxima, scores), tl.where(on_groups, size, count), groups, kept, on_members, TILE, GROUP)
         if ~on_members | ((kept < topk) & (slack == 0)):
             floor = tl.min(values)
-        kept, floor = keep_best(values, size, topk, tl.where(on_groups, slack, 0), floor, tl.where(on_groups, groups, columns))
+        kept, floor = keep_best(values, size, topk, tl.where(on_groups, slack, 0), floor, tl.where(on_groups, groups, columns), DEPTH)
         too_few = on_members & (kept < topk) & (slack > 0)
         finished = ~on_groups & ~too_few
         on_groups, slack = too_few, tl.where(too_few, 0, slack)
@@ -315,7 +315,7 @@ def _merge_kernel(
     list_scores = row_lists.to(tl.pointer_type(tl.float32))
     columns = segment_space + row * segment_words
     values = _load_tile(list_scores, tile_columns(TILE), filled * DEPTH)
-    kept, _ = keep_best(values, filled * topk, topk, topk * 0, tl.min(values), columns)
+    kept, _ = keep_best(values, filled * topk, topk, topk * 0, tl.min(values), columns, DEPTH)
 
     rank = tl.arange(0, DEPTH)
     best = tl.load(columns + rank, rank < kept, 0)
