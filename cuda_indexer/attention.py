@@ -88,6 +88,7 @@ class TritonAttention:
                 *outputs,
                 **self._sizes,
                 **self._more_sizes,
+                ROW_BYTES=latents.shape[1] * latents.element_size(),
                 ROW_STRIDE=latents.stride(0),
                 COLUMN_STRIDE=latents.stride(1),
                 PACKED=latents.dtype == torch.uint8,

@@ -171,6 +171,7 @@ def attend_kernel(
     ROPE_PADDED: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
+    ROW_BYTES: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr,
     PACKED: tl.constexpr,
@@ -179,7 +180,6 @@ def attend_kernel(
 ) -> None:
     """The strides of the queries and of `out` count VECTORs. `scale` gives logits in base 2."""
     TILES: tl.constexpr = (HEADS + TILE_HEADS - 1) // TILE_HEADS
-    ROW_BYTES: tl.constexpr = LATENT + 4 * (LATENT // _SCALE_GROUP) + 2 * ROPE if PACKED else LATENT + ROPE
     row = (tl.program_id(0) // TILES).to(tl.int64)
     head = tl.program_id(0) % TILES * TILE_HEADS + tl.arange(0, TILE_HEADS)
     real, spread = head < HEADS, tl.num_programs(1) > 1

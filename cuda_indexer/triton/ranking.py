@@ -21,7 +21,13 @@ def tile_columns(TILE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def keep_best(
-    scores: tl.tensor, size: tl.tensor, k: tl.tensor, slack: tl.tensor, floor: tl.tensor, columns_out: tl.tensor, DEPTH: tl.constexpr
+    scores: tl.tensor,
+    size: tl.tensor,
+    k: tl.tensor,
+    slack: tl.tensor,
+    floor: tl.tensor,
+    columns_out: tl.tensor,
+    DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Writes the columns of the best k scores that reach `floor`, ascending; the lowest win among equals.
 

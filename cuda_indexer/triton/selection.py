@@ -137,7 +137,9 @@ def _load_members(
     else:
         rank = tl.arange(0, TILE // GROUP)
         group = tl.load(groups + rank, rank < tl.where(by_list, listed, 0), tl.where(by_list, TILE, rank))
-        return tl.reshape(_load_tile(scores, group[:, None] * GROUP + tl.arange(0, GROUP)[None, :], count), column.shape)
+        return tl.reshape(
+            _load_tile(scores, group[:, None] * GROUP + tl.arange(0, GROUP)[None, :], count), column.shape
+        )
 
 
 @triton.jit
@@ -167,7 +169,9 @@ def _maxima_kernel(
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Spreads the reading of a few long rows over the whole GPU."""
-    follow(DEPENDENT)
+    if DEPENDENT:  # the next kernel has only a few programs, and is slow to start
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
     row, segment, step = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     count = tl.minimum(tl.load(visible + row), stop_key) - first_key - segment * (TILE * GROUP)
     if count > TILE and count > step * STEP:
@@ -255,16 +259,19 @@ def _segment_kernel(
             _write_maxima(scores, count, maxima, step, 2 * TILE, GROUP)
         tl.debug_barrier()
     # Some groups hold several of the best scores, so that somewhat fewer than k groups nearly always hold them all.
+    # Such a number is found much sooner than k. If too few members reach the groups' floor, it starts again with k.
     slack = tl.maximum(topk * topk * (GROUP - 1) // count * 3 // 8 - 12, 0)
     # Groups and then their members go through one copy of the code: in decode, fetching it is much of the time.
     on_groups, kept, floor, finished = grouped, 0, 0.0, count < 0
     while not finished:
         on_members = grouped & ~on_groups
         size = tl.where(on_groups, tl.cdiv(count, GROUP), tl.where(on_members, kept * GROUP, count))
-        values = _load_members(tl.where(on_groups, maxima, scores), tl.where(on_groups, size, count), groups, kept, on_members, TILE, GROUP)
+        source, stored = tl.where(on_groups, maxima, scores), tl.where(on_groups, size, count)
+        values = _load_members(source, stored, groups, kept, on_members, TILE, GROUP)
         if ~on_members | ((kept < topk) & (slack == 0)):
             floor = tl.min(values)
-        kept, floor = keep_best(values, size, topk, tl.where(on_groups, slack, 0), floor, tl.where(on_groups, groups, columns), DEPTH)
+        chosen = tl.where(on_groups, groups, columns)
+        kept, floor = keep_best(values, size, topk, tl.where(on_groups, slack, 0), floor, chosen, DEPTH)
         too_few = on_members & (kept < topk) & (slack > 0)
         finished = ~on_groups & ~too_few
         on_groups, slack = too_few, tl.where(too_few, 0, slack)

@@ -78,14 +78,20 @@ def test_the_hopper_kernels_compile_once_and_overlap_their_products(heads, tmp_p
     registers = dict(re.findall(r"Function (\w+):\s+REG:(\d+)", "".join(dump(each, "-res-usage") for each in builds)))
     assert set(registers) == {kernel.name for each in builds for kernel in each.kernels}
     # Or selection could not start beside the decoding kernel.
-    assert scoring.DECODE_THREADS * int(registers["score_decodes"]) + 256 * int(registers["select_best"]) <= 1 << 16
-    for (by_shares, _), kernel in scoring.GENERAL_KERNELS.items():
+    assert (
+        scoring.MOST_DECODE_THREADS * int(registers["score_decodes"]) + 256 * int(registers["select_best"]) <= 1 << 16
+    )
+    # ptxas can take the products of different keys for the same, and drop some or their sums.
+    code = dump(builds[1], "-sass", "-fun", scoring.SCORE_DECODES.name)
+    assert (code.count("QGMMA"), code.count("FFMA")) == (4 * 4, 4 * 32)
+    for kernel in scoring.GENERAL_KERNELS.values():
         assert registers[kernel.name] == "168"  # with fewer, the scorers would wait for theirs for ever
         # Where the compiler cannot prove overlap safe, it silently waits for every product.
         code = dump(builds[1], "-sass", "-fun", kernel.name)
         waits = re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", code)
-        assert waits == (["0x1"] * 7 + ["0x0"]) * (1 + by_shares)
-        assert code.count("QGMMA") == 4 * len(waits)  # ptxas can merge the products of different keys
+        assert waits == [wait for heads in (heads, 32) for wait in ["0x1"] * (heads // 4 - 1) + ["0x0"]]
+        assert code.count("QGMMA") == 4 * len(waits)
+        assert code.count("FFMA") >= 32 * len(waits)
 
 
 def test_an_older_gpu_is_refused_at_start_up():

@@ -16,10 +16,6 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the value is the same in every lane.
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
-template <class T> DEVICE T* from_lane(T* pointer, int lane) {
-  return reinterpret_cast<T*>(__shfl_sync(ALL_LANES, reinterpret_cast<uint64_t>(pointer), lane));
-}
-
 DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 DEVICE int ceil_div(int value, int divisor) { return uint32_t(value + divisor - 1) / uint32_t(divisor); }

@@ -18,7 +18,8 @@ MOST_SHARED_BYTES = 227 << 10
 # Launches fill the structs by position, since keywords add measurably to a layer's host time.
 Int32 = Annotated[int, "int"]
 Int64 = Annotated[int, "int64_t"]
-_STRUCT_CODES = {"int": "i", "int64_t": "q"}
+TensorMap = Annotated[bytes, "TensorMap"]  # from `Launcher.swizzled_map`; it must come first, for its alignment
+_STRUCT_CODES = {"int": "i", "int64_t": "q", "TensorMap": "128s"}
 
 
 class Grid(NamedTuple):
@@ -31,14 +32,15 @@ class Grid(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Kernel:
     name: str
-    arguments: type[tuple[int, ...]]  # a NamedTuple, which the kernel takes as one struct
+    arguments: type[tuple[Any, ...]]  # a NamedTuple, which the kernel takes as one struct
     full_carveout: bool = False  # whether the L1 cache should yield all that it can to shared memory
 
     @functools.cached_property
     def layout(self) -> Struct:
-        """Native alignment is the compiler's too, and the final count of zero pads the struct as it does."""
+        """Native alignment is the compiler's too, and the struct is padded as it does."""
         types = _fields(self.arguments).values()
-        return Struct("".join("P" if each.endswith("*") else _STRUCT_CODES[each] for each in types) + "0P")
+        codes = "".join("P" if each.endswith("*") else _STRUCT_CODES[each] for each in types)
+        return Struct(f"{codes}{-Struct(codes).size % (64 if 'TensorMap' in types else 8)}x")
 
 
 @dataclass(frozen=True, eq=False)

@@ -72,12 +72,34 @@ class Launcher:
         if self._pushed:
             driver.cuCtxPopCurrent()
 
-    def launch(self, kernel: Kernel, grid: Grid, arguments: tuple[int, ...]) -> None:
+    def launch(self, kernel: Kernel, grid: Grid, arguments: tuple[Any, ...]) -> None:
         pack, config, function = self._prepared(kernel, grid, self._stream)
         self._arguments.raw = pack(*arguments)
         (status,) = driver.cuLaunchKernelEx(config, function, self._argument_list_address, 0)
         if status:
             _result(status)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def swizzled_map(address: int, pages: int, page_stride: int, page_rows: int, box_rows: int) -> bytes:
+        """Describes pages of 128-byte rows to the copy engine."""
+        sizes = [driver.cuuint64_t(each) for each in (128, page_rows, pages)]
+        strides = [driver.cuuint64_t(each) for each in (128, page_stride)]
+        box, steps = ([driver.cuuint32_t(each) for each in three] for three in ((128, box_rows, 1), (1, 1, 1)))
+        status, described = driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            len(sizes),
+            address,
+            sizes,
+            strides,
+            box,
+            steps,
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        return ctypes.string_at(_result(status, described).getPtr(), 128)
 
     def clusters_at_once(self, kernel: Kernel, grid: Grid) -> int:
         return self._occupancy(kernel, grid._replace(clusters=1))

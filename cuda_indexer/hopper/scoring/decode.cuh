@@ -1,8 +1,8 @@
 // Scores decodes, whose time goes mostly on reading keys. It gives general.cuh's bits.
 //
 // Each block works through its list from jobs.cuh, and holds the queries of the rows that share a job's keys. Each warp
-// streams 32 keys at a time through a ring of its own, so no warp waits for another's memory. The keys are the first
-// that the L2 cache evicts, which leaves it to the scores.
+// streams 32 keys at a time through a ring of its own, and reads each query's weights once for them all. The keys are
+// the first that the L2 cache evicts, which leaves it to the scores.
 
 #pragma once
 
@@ -19,13 +19,10 @@
 
 namespace scoring::decode {
 
-constexpr int DECODE_WARPS = DECODE_THREADS / 32;  // at most
-constexpr int DEPTH = 2;  // of a warp's ring; a deeper one only lengthens the memory's queues
+constexpr int MOST_WARPS = MOST_DECODE_THREADS / 32;
+constexpr int DEPTH = 2;         // of a warp's ring; a deeper one only lengthens the memory's queues
 constexpr int LAUNCH_STEPS = 2;  // selection takes this long to start
-// Row r + 8h of a warp's matrix m is key 4r + 2h + m. The keys are copied in pieces, with gaps that stagger eight rows
-// across the banks.
-constexpr int PIECE_KEYS = 4, PIECE_PITCH = PIECE_KEYS * DIM + 16;
-static_assert(DECODE_WARPS % 4 == 0 && WARP_KEYS == 2 * PAGE_RUN && PAGE_RUN == 16);
+static_assert(WARP_KEYS == 2 * PAGE_RUN && PAGE_RUN == 16, "a run is a warp's part of a matrix");
 
 struct alignas(16) Token {
   float* scores;
@@ -34,17 +31,17 @@ struct alignas(16) Token {
 
 struct Shared {
   uint8_t queries[HELD_VECTORS * DIM];
-  uint8_t keys[DECODE_WARPS][DEPTH][WARP_KEYS / PIECE_KEYS * PIECE_PITCH];
-  float scales[DECODE_WARPS][DEPTH][WARP_KEYS];
+  uint8_t keys[MOST_WARPS][DEPTH][WARP_KEYS * DIM];
+  float scales[MOST_WARPS][DEPTH][WARP_KEYS];
   float weights[HELD_VECTORS];
   Token tokens[HELD_TOKENS];
-  Mbarrier filled[DECODE_WARPS][DEPTH];
+  Mbarrier filled[MOST_WARPS][DEPTH];
 };
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
-// Lane i has `listed` the i-th row. A warp copies four vectors at a time. The columns are dealt so that lane i of each four receives the products of
-// chain i: the even or the odd of 32 heads, as general/scorer.cuh adds them up.
+// Lane i has `listed` the i-th row. The columns are dealt so that lane i of each four receives the products of chain i:
+// the even or the odd of 32 heads, as general/scorer.cuh adds them up.
 DEVICE void fetch_queries(const Arguments& args, int listed, int count) {
   const int chunk = lane_index() % 8;
 #pragma unroll 1
@@ -52,62 +49,55 @@ DEVICE void fetch_queries(const Arguments& args, int listed, int count) {
     const uint32_t vector = first + lane_index() / 8, own = vector % TILE_VECTORS, tile = vector - own;
     const uint32_t chain = own / 32 * 2 + own % 2, link = own % 32 / 2, column = link / 2 * 8 + chain * 2 + link % 2;
     const uint32_t source = __shfl_sync(ALL_LANES, listed, vector / HEADS) * HEADS + vector % HEADS;
-    cp_async_16(shared().queries + (tile + column) * DIM + 16 * (chunk ^ column % 8), args.q + source * DIM + 16 * chunk);
+    cp_async_16(shared().queries + (tile + column) * DIM + 16 * (chunk ^ column % 8),
+                args.q + source * DIM + 16 * chunk);
     if (chunk == 0) cp_async_4(&shared().weights[tile + link / 4 * 16 + 4 * chain + link % 4], args.weights + source);
   }
   if (threadIdx.x < HELD_TOKENS)
-    shared().tokens[threadIdx.x] = {args.out + listed * args.out_stride, threadIdx.x < count ? scored_keys(args, listed) : 0};
+    shared().tokens[threadIdx.x] = {args.out + listed * args.out_stride,
+                                    threadIdx.x < count ? scored_keys(args, listed) : 0};
 }
 
 struct Place {
-  const uint8_t* keys;
-  const float* scales;
+  uint32_t page, offset;
 };
 
-DEVICE Place locate(const Arguments& args, int listed_page, uint32_t offset) {
-  const uint32_t page = min(max(listed_page, 0), args.pages - 1);
-  return {args.keys + page * args.key_page_stride + offset * DIM, args.scales + page * args.scale_page_stride + offset};
-}
-
 // Lanes `owner` and the next know where the two runs of the warp's keys are.
-DEVICE void fetch_keys(Place place, int owner, int warp, int stage) {
+DEVICE void fetch_keys(const Arguments& args, Place place, int owner, int warp, int stage) {
   Mbarrier& filled = shared().filled[warp][stage];
   Place runs[2];
 #pragma unroll
   for (int run = 0; run < 2; ++run)
-    runs[run] = {from_lane(place.keys, owner + run), from_lane(place.scales, owner + run)};
+    runs[run] = {__shfl_sync(ALL_LANES, place.page, owner + run), __shfl_sync(ALL_LANES, place.offset, owner + run)};
   if (!elect_one()) return;
   filled.arrive_expect_tx(WARP_KEYS * (DIM + 4));
 #pragma unroll
-  for (int key = 0; key < WARP_KEYS; key += PIECE_KEYS)
-    cp_async_bulk_evict_first(shared().keys[warp][stage] + key / PIECE_KEYS * PIECE_PITCH,
-                              runs[key / PAGE_RUN].keys + key % PAGE_RUN * DIM, PIECE_KEYS * DIM, filled);
-#pragma unroll
-  for (int run = 0; run < 2; ++run)
-    cp_async_bulk_evict_first(shared().scales[warp][stage] + run * PAGE_RUN, runs[run].scales, PAGE_RUN * 4, filled);
+  for (int run = 0; run < 2; ++run) {
+    const auto [page, offset] = runs[run];
+    cp_async_box_evict_first(shared().keys[warp][stage] + run * PAGE_RUN * DIM, args.key_map, page, offset, filled);
+    cp_async_bulk_evict_first(shared().scales[warp][stage] + run * PAGE_RUN,
+                              args.scales + page * args.scale_page_stride + offset, PAGE_RUN * 4, filled);
+  }
 }
 
-// A warp's keys. A lane ends with the scores of OWN adjacent ones.
+// A warp's keys. A lane ends with the scores of OWN of them, a run apart.
 struct Keys {
   static constexpr int OWN = TILE_TOKENS;
   uint32_t matrices[2][4][4];
   float scales[OWN];
 
-  static DEVICE int first_own() {
-    const int lane = lane_index();
-    return lane / 4 * 4 + lane % 2 * 2 + (OWN == 1 ? lane / 2 % 2 : 0);
-  }
+  static DEVICE int first_own() { return lane_index() / 4 + lane_index() % (4 / OWN) * 8; }
 
   DEVICE void take(int warp, int stage) {
-    const int lane = lane_index(), key = lane % 8 * 4 + lane / 8 % 2 * 2;
-    const uint8_t* row = shared().keys[warp][stage] + key / PIECE_KEYS * PIECE_PITCH + key % PIECE_KEYS * DIM;
+    const int lane = lane_index();
+    const uint8_t* row = shared().keys[warp][stage] + lane % 16 * DIM;
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) scales[i] = shared().scales[warp][stage][first_own() + i * PAGE_RUN];
 #pragma unroll
     for (int matrix = 0; matrix < 2; ++matrix)
 #pragma unroll
       for (int step = 0; step < 4; ++step)
-        ldmatrix_x4(matrices[matrix][step], row + lane / 16 * 16 + matrix * DIM + 32 * step);
-#pragma unroll
-    for (int i = 0; i < OWN; ++i) scales[i] = shared().scales[warp][stage][first_own() + i];
+        ldmatrix_x4(matrices[matrix][step], row + matrix * PAGE_RUN * DIM + 16 * ((2 * step + lane / 16) ^ lane % 8));
   }
 };
 
@@ -118,7 +108,7 @@ DEVICE float sum_in_pair(float low, float high, int distance) {
 }
 
 // Scores a warp's keys, of which the lane writes those from `key` on, against a tile of the queries.
-DEVICE void score_tile(const Keys& keys, int key, int to_sample, bool aligned, int tile) {
+DEVICE void score_tile(const Keys& keys, int key, int to_sample, int tile) {
   const uint8_t* columns = shared().queries + tile * TILE_VECTORS * DIM;
   alignas(16) float weights[16];
 #pragma unroll
@@ -138,35 +128,39 @@ DEVICE void score_tile(const Keys& keys, int key, int to_sample, bool aligned, i
       chains[i % 2] = fmaf(relu(products[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]), weights[i / 2], chains[i % 2]);
     sums[matrix] = sum_in_pair(chains[0], chains[1], 1);
   }
-  const float score = (Keys::OWN == 1 ? sum_in_pair(sums[0], sums[1], 2) : sums[0]) * keys.scales[0];
+  if (Keys::OWN == 1) sums[0] = sum_in_pair(sums[0], sums[1], 2);
   float* out = opaque(token.scores + key);
-  if constexpr (Keys::OWN == 1) {
-    if (key < token.end) *out = score;
-  } else {
-    store_pair(out, {score, sums[1] * keys.scales[Keys::OWN - 1]}, token.end - key, aligned);
+#pragma unroll
+  for (int i = 0; i < Keys::OWN; ++i) {
+    const bool seen = key + i * PAGE_RUN < token.end;
+    store_if(seen, out + i * PAGE_RUN, sums[i] * keys.scales[i]);
+    store_if(seen && to_sample, out + to_sample + i * PAGE_RUN / SAMPLE_STRIDE, sums[i] * keys.scales[i]);
   }
-  if (key < token.end & to_sample != 0) out[to_sample] = score;
 }
 
 // Takes `job.steps` of keys past `count` rows. The ring has taken `turns` steps before.
-DEVICE void score_rows(const Arguments& args, const Job& job, const int* rows, int count, uint32_t turns, bool is_last) {
+DEVICE void score_rows(const Arguments& args, const Job& job, const int* rows, int count, uint32_t turns,
+                       bool is_last) {
   constexpr int KNOWN_STEPS = 16;
   const int warp = warp_index(), lane = lane_index(), first_key = job.first_step * args.step_keys + warp * WARP_KEYS;
   const int* table = args.block_table + job.request * args.table_width;
-  // Each lane looks up the page of one run in 32, well before it is fetched. Past the row's end, it takes the last keys.
-  uint32_t next_page, next_offset;
+  // Each lane looks up the page of one run in 32, well before it is fetched. Past the row's end, it takes the last
+  // keys.
+  int next_page;
+  uint32_t next_offset;
   const auto look_up = [&](int step) {
-    const int key = min(first_key + (step + lane / 2) * args.step_keys + lane % 2 * PAGE_RUN, (job.end - 1) & -PAGE_RUN);
+    const int key =
+        min(first_key + (step + lane / 2) * args.step_keys + lane % 2 * PAGE_RUN, (job.end - 1) & -PAGE_RUN);
     const uint32_t position = args.first_key + key;
     next_page = table[position / args.page_keys], next_offset = position % args.page_keys;
   };
   look_up(0);
   Place place;
   const auto fetch = [&](uint32_t step) {
-    if (step % KNOWN_STEPS == 0) place = locate(args, next_page, next_offset);
+    if (step % KNOWN_STEPS == 0) place = {uint32_t(min(max(next_page, 0), args.pages - 1)), next_offset};
     if (step % KNOWN_STEPS == KNOWN_STEPS / 2) look_up(step + KNOWN_STEPS / 2);
     __syncwarp();
-    if (step < job.steps) fetch_keys(place, step % KNOWN_STEPS * 2, warp, (turns + step) % DEPTH);
+    if (step < job.steps) fetch_keys(args, place, step % KNOWN_STEPS * 2, warp, (turns + step) % DEPTH);
   };
   const int listed = rows[min(lane, count - 1)];
   fetch(0);
@@ -177,7 +171,6 @@ DEVICE void score_rows(const Arguments& args, const Job& job, const int* rows, i
   cp_async_wait_all();
   fence_proxy_async();
   __syncthreads();
-  const bool aligned = (reinterpret_cast<uint64_t>(args.out) | 4 * args.out_stride) % 8 == 0;
 #pragma unroll 1
   for (int step = 0; step < job.steps; ++step) {
     const int stage = (turns + step) % DEPTH;
@@ -185,11 +178,11 @@ DEVICE void score_rows(const Arguments& args, const Job& job, const int* rows, i
     Keys keys;
     keys.take(warp, stage);
     const int key = first_key + step * args.step_keys + Keys::first_own(), to_sample = distance_to_sample(args, key);
-    score_tile(keys, key, to_sample, aligned, 0);
+    score_tile(keys, key, to_sample, 0);
     fetch(step + DEPTH);  // no sooner: a copy can overtake reads whose results have not been used
     if (is_last && step + LAUNCH_STEPS >= job.steps) pdl_trigger();
 #pragma unroll 1
-    for (int tile = 1; tile * TILE_TOKENS < count; ++tile) score_tile(keys, key, to_sample, aligned, tile);
+    for (int tile = 1; tile * TILE_TOKENS < count; ++tile) score_tile(keys, key, to_sample, tile);
   }
 }
 
@@ -198,10 +191,11 @@ DEVICE void score_rows(const Arguments& args, const Job& job, const int* rows, i
 EXPORT_SHARED_SIZE(score_decodes, scoring::decode::Shared);
 
 // It takes pages of a multiple of PAGE_RUN that start on 16 bytes. Its registers leave room for a block of selection.
-KERNEL_WITHIN(128) score_decodes(const scoring::Arguments args) {
+KERNEL_WITHIN(128) score_decodes(const __grid_constant__ scoring::Arguments args) {
   using namespace scoring;
   using namespace decode;
   if (lane_index() < DEPTH) shared().filled[threadIdx.x / 32][lane_index()].init(1);
+  if (threadIdx.x == 0) prefetch_map(args.key_map);
   fence_proxy_async();
   pdl_wait();
   prefetch_table(args);
@@ -221,8 +215,8 @@ KERNEL_WITHIN(128) score_decodes(const scoring::Arguments args) {
       Job own = job;
       own.first_step += skipped, own.steps = uniform(min(job.steps - skipped, stop_turn - turn));
       turn += own.steps;
-      score_rows(args, own, sorted_rows(args) + job.first + pass * each, uniform(min(each, job.rows - pass * each)), turns,
-                 !place && turn == stop_turn);
+      score_rows(args, own, sorted_rows(args) + job.first + pass * each, uniform(min(each, job.rows - pass * each)),
+                 turns, !place && turn == stop_turn);
       turns += own.steps;
     }
   } while (place);

@@ -23,7 +23,7 @@ DEVICE int pass_rows(int rows) { return ceil_div(rows, passes(rows)); }
 
 // A segment, and a block's turns of it. A turn is one step of one pass.
 struct alignas(16) Job {
-  int first, rows;  // in the sorted order
+  int first, rows;   // in the sorted order
   int request, end;  // of its last row, which sees the most keys, and whose pages serve them all
   int first_step, steps;
   int first_turn, stop_turn;
@@ -80,8 +80,8 @@ DEVICE void rank_row(const Arguments& args) {
   const int row = blockIdx.x, other = lane_index() * (MOST_DECODES / 32) + warp_index();
   const int end = scored_keys(args, row), other_end = scored_keys(args, other);
   const int request = args.request_ids[row], other_request = args.request_ids[min(other, args.rows - 1)];
-  const int *pages = args.block_table + request * args.table_width;
-  const int *other_pages = args.block_table + other_request * args.table_width;
+  const int* pages = args.block_table + request * args.table_width;
+  const int* other_pages = args.block_table + other_request * args.table_width;
   const int count = ceil_div(min(end, other_end), args.page_keys);
   int alike = count && pages[0] != other_pages[0] ? 0 : count;
   for (uint32_t left = __ballot_sync(ALL_LANES, alike && request != other_request); left; left &= left - 1) {
@@ -91,7 +91,8 @@ DEVICE void rank_row(const Arguments& args) {
     if (lane == lane_index()) alike = found;
   }
   const bool differ = alike < count;
-  const bool earlier = differ ? other_pages[alike] < pages[alike] : other_end < end || (other_end == end && other < row);
+  const bool earlier =
+      differ ? other_pages[alike] < pages[alike] : other_end < end || (other_end == end && other < row);
   if (earlier && other < args.rows) atomicAdd(&shared().rank, 1), atomicMax(&shared().match, 2 * alike + differ);
   __syncthreads();
   if (threadIdx.x == 0) {
@@ -112,7 +113,9 @@ DEVICE int match_in_given_order(const Arguments& args, int row) {
 
 DEVICE int scoring_cost(int rows) { return TAKE_COST + TILE_COST * ceil_div(pass_rows(rows), TILE_TOKENS); }
 DEVICE int turns(const Segment& segment) { return segment.steps > 0 ? segment.steps * passes(segment.rows) : 0; }
-DEVICE int cost(const Segment& segment) { return segment.steps > 0 ? START_COST + turns(segment) * segment.turn_cost : 0; }
+DEVICE int cost(const Segment& segment) {
+  return segment.steps > 0 ? START_COST + turns(segment) * segment.turn_cost : 0;
+}
 
 DEVICE int sum_in_block(int value) {
   const int total = prefix_in_block(value, shared().warp_sums).total;
@@ -188,8 +191,15 @@ DEVICE void deal(const Arguments& args, int block, int segments, int total) {
     const int place = last ? args.blocks + index : block, row = shared().rows[segment.first + segment.rows - 1];
     if (last) last->next = place;
     last = listed_jobs(args) + place;
-    *last = {segment.first, segment.rows, args.request_ids[row], scored_keys(args, row), segment.first_step,
-             segment.steps, first_turn, stop_turn, 0};
+    *last = {segment.first,
+             segment.rows,
+             args.request_ids[row],
+             scored_keys(args, row),
+             segment.first_step,
+             segment.steps,
+             first_turn,
+             stop_turn,
+             0};
   }
   if (!last) listed_jobs(args)[block] = {};
 }
@@ -222,7 +232,8 @@ KERNEL(scoring::MOST_DECODES) list_jobs(const scoring::Arguments args) {
     shared().steps[place] = ceil_div(scored_keys(args, row), args.step_keys);
   }
   __syncthreads();
-  if (place < args.rows) shared().common[place] = match % 2 ? match / 2 * args.page_keys / args.step_keys : shared().steps[place - 1];
+  if (place < args.rows)
+    shared().common[place] = match % 2 ? match / 2 * args.page_keys / args.step_keys : shared().steps[place - 1];
   __syncthreads();
   const Totals totals = list_segments(args);
   for (int block = place; block < args.blocks; block += MOST_DECODES) deal(args, block, totals.segments, totals.cost);

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import torch
 
 from dsa_indexer.config import IndexerConfig, decode_tokens
-from dsa_indexer.cuda.hopper.runtime.build import Build, Grid, Int32, Int64, Kernel
+from dsa_indexer.cuda.hopper.runtime.build import Build, Grid, Int32, Int64, Kernel, TensorMap
 from dsa_indexer.cuda.hopper.selection.launch import SAMPLE_STRIDE
 from dsa_indexer.cuda.pipeline import Operands, RowTensors
 from dsa_indexer.cuda.scheduling import UNIFORM_DECODE_TOKENS, Launch
@@ -17,10 +17,11 @@ if TYPE_CHECKING:
     from dsa_indexer.cuda.hopper.runtime.driver import Launcher
 
 HEAD_COUNTS, HEAD_DIM = (32, 64), 128
-GENERAL_THREADS, DECODE_THREADS = 384, 384
+GENERAL_THREADS = 384
+LEAST_DECODE_THREADS, MOST_DECODE_THREADS = 256, 384
 MOST_ROWS = 32768  # in one launch of the general kernel
 MOST_DECODES = 512  # in one launch of the decode kernel; LIST_JOBS has a thread for each
-FEW_DECODES = 4
+SHORT_DECODE_PAIRS = 1 << 21  # of a row and a key
 WARP_KEYS, PAGE_RUN = 32, 16  # that a warp of the decode kernel takes in a step, and how many must lie in one page
 HELD_VECTORS = 512  # tokens times heads, for one pass of the decode kernel over their keys
 JOB_WORDS = 12
@@ -29,6 +30,7 @@ SHARE_THREADS = 128
 
 
 class Arguments(NamedTuple):
+    key_map: TensorMap  # for SCORE_DECODES
     q: Annotated[int, "const uint8_t*"]
     weights: Annotated[int, "const float*"]
     request_ids: Annotated[int, "const int*"]
@@ -77,7 +79,7 @@ def build(heads: int) -> Build:
         "HEADS": heads,
         "DIM": HEAD_DIM,
         "GENERAL_THREADS": GENERAL_THREADS,
-        "DECODE_THREADS": DECODE_THREADS,
+        "MOST_DECODE_THREADS": MOST_DECODE_THREADS,
         "MOST_ROWS": MOST_ROWS,
         "MOST_DECODES": MOST_DECODES,
         "WARP_KEYS": WARP_KEYS,
@@ -102,17 +104,18 @@ def _share_size(heads: int) -> int:
     return 2 * HEAD_DIM + heads // SLICE_HEADS * 4 * (SLICE_HEADS + 4)
 
 
-def decode_threads(rows: int) -> int:
-    """A few rows have little arithmetic to hide, and leave room for a larger block of selection."""
-    return DECODE_THREADS if rows > FEW_DECODES else 256
-
-
 class Piece(NamedTuple):
     """The rows of one launch of a scorer, within their chunk."""
 
     first: int
     rows: int
     decodes: bool
+    window: int
+
+    @property
+    def decode_threads(self) -> int:
+        """More score shared pages faster, but fewer take shorter steps, and so end a short launch sooner."""
+        return MOST_DECODE_THREADS if self.rows * self.window > SHORT_DECODE_PAIRS else LEAST_DECODE_THREADS
 
 
 class Window(NamedTuple):
@@ -156,7 +159,8 @@ class Scorer:
     ) -> None:
         request_ids, visible, table = rows
         offset = 4 * (launch.first_row + piece.first)
-        arguments = Arguments(*[0] * len(Arguments._fields))._replace(
+        arguments = Arguments._make([0] * len(Arguments._fields))._replace(
+            key_map=b"",
             request_ids=request_ids.data_ptr() + offset,
             visible=visible.data_ptr() + offset,
             block_table=table.data_ptr(),
@@ -168,7 +172,7 @@ class Scorer:
             stop_key=launch.keys,
             unscored=self._topk,
             blocks=self._blocks,
-            step_keys=decode_threads(piece.rows),
+            step_keys=piece.decode_threads,
         )
         launcher.launch(LIST_JOBS, Grid(piece.rows, 1, MOST_DECODES), arguments)
 
@@ -196,9 +200,12 @@ class Scorer:
         first_key, stop_key, unscored, out, out_stride, sample_start, with_maxima, in_scratch = window
         shares = space + (launch.stop_row - first_row) * (self._q_bytes + self._weight_bytes)
         by_shares, decoded = self._share_bytes > 0 and not launch.only_decodes, 0
-        for row, rows, decodes in self._pieces(launch, streams):
+        paging = key_address, pages.shape[0], key_stride, self._page_keys
+        for piece in self._pieces(launch, streams):
+            row, rows, decodes, _ = piece
             offset, jobs = 4 * (first_row + row), listed.get(first_row + row, self._unplanned_jobs)
             arguments = Arguments(
+                launcher.swizzled_map(*paging, PAGE_RUN) if decodes else b"",
                 q + row * self._q_bytes,
                 weights + row * self._weight_bytes,
                 step.request_ids.data_ptr() + offset,
@@ -224,7 +231,7 @@ class Scorer:
                 unscored,
                 sample_start,
                 self._blocks,
-                decode_threads(rows),  # step_keys
+                piece.decode_threads,  # step_keys
                 in_scratch,
             )
             if not decodes:
@@ -247,7 +254,7 @@ class Scorer:
             decodes = 0
         kinds = (0, decodes, MOST_DECODES, True), (decodes, rows, MOST_ROWS, False)
         return tuple(
-            Piece(first, min(most, stop - first), kind)
+            Piece(first, min(most, stop - first), kind, launch.window)
             for start, stop, most, kind in kinds
             for first in range(start, stop, most)
         )

@@ -138,11 +138,13 @@ DEVICE Ruler<BINS> lay_bins(float4 scores) {
   clear_bins();
   const float least = fminf(fminf(fminf(scores.x, scores.y), fminf(scores.z, scores.w)), from_ordinal(INFINITE));
   const float most = fmaxf(fmaxf(fmaxf(scores.x, scores.y), fmaxf(scores.z, scores.w)), from_ordinal(-INFINITE));
-  const int low = __reduce_min_sync(ALL_LANES, to_ordinal(least)), high = __reduce_max_sync(ALL_LANES, to_ordinal(most));
+  const int low = __reduce_min_sync(ALL_LANES, to_ordinal(least)),
+            high = __reduce_max_sync(ALL_LANES, to_ordinal(most));
   if (lane_index() == 0) shared().warp_lows[threadIdx.x / 32] = low, shared().warp_highs[threadIdx.x / 32] = high;
   __syncthreads();
   const int warp = lane_index() & (blockDim.x / 32 - 1);
-  return {__reduce_min_sync(ALL_LANES, shared().warp_lows[warp]), __reduce_max_sync(ALL_LANES, shared().warp_highs[warp])};
+  return {__reduce_min_sync(ALL_LANES, shared().warp_lows[warp]),
+          __reduce_max_sync(ALL_LANES, shared().warp_highs[warp])};
 }
 
 }  // namespace selection

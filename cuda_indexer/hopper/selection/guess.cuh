@@ -20,7 +20,8 @@ DEVICE Range guess_from_row(const Arguments& args, Scores row, Span& span) {
   const float nan = __int_as_float(NOT_A_NUMBER);
   float4 some = {nan, nan, nan, nan};
   pdl_wait_and_trigger();
-  if (first < row.count) span.load(row, first), some = {span.values[0], span.values[8], span.values[16], span.values[24]};
+  if (first < row.count)
+    span.load(row, first), some = {span.values[0], span.values[8], span.values[16], span.values[24]};
   const auto ruler = lay_bins(some);
   if (first < row.count) {
 #pragma unroll

@@ -15,7 +15,8 @@ constexpr int LIST_BINS = LEAST_THREADS;
 // A count of the whole row, times this, goes together with that of the blocks before the own.
 constexpr int WHOLE_ROW = 1 << 16;
 
-// How far a search got. The range holds the cut-off. If it is `listed`, so are its scores, and those above it are marked.
+// How far a search got. The range holds the cut-off. If it is `listed`, so are its scores, and those above it are
+// marked.
 struct Progress {
   Range range;
   bool listed;
@@ -43,12 +44,14 @@ DEVICE Progress rank_few(Scores few, int above, int earlier, int topk) {
     const float own = few.values[i];
     // A byte each: the better, the equal, the equal before this one, and those that reach it in the earlier blocks.
     const auto compare = [&](float value, int place) {
-      return value > own ? 1 + (place < earlier ? 1 << 24 : 0)
-             : value == own ? (1 << 8) + (place < i ? 1 << 16 : 0) + (place < earlier ? 1 << 24 : 0) : 0;
+      return value > own    ? 1 + (place < earlier ? 1 << 24 : 0)
+             : value == own ? (1 << 8) + (place < i ? 1 << 16 : 0) + (place < earlier ? 1 << 24 : 0)
+                            : 0;
     };
     const int counts = warp_sum(compare(one, lane) + compare(other, lane + 32)), better = above + (counts & 255);
     if (lane == 0 && better + (counts >> 16 & 255) == topk - 1)
-      shared().found = {to_ordinal(own), to_ordinal(own), better, counts >> 8 & 255}, shared().earlier_few = counts >> 24;
+      shared().found = {to_ordinal(own), to_ordinal(own), better, counts >> 8 & 255},
+      shared().earlier_few = counts >> 24;
   }
   __syncthreads();
   return {shared().found, true, shared().earlier_few};
@@ -58,7 +61,8 @@ DEVICE Progress rank_few(Scores few, int above, int earlier, int topk) {
 DEVICE void gather_few(int blocks) {
   cluster_sync();
   if (threadIdx.x < 32 * blocks) {
-    const float2 pair = reinterpret_cast<const float2*>(map_shared_rank(shared().posted_few, threadIdx.x / 32))[lane_index()];
+    const float2 pair =
+        reinterpret_cast<const float2*>(map_shared_rank(shared().posted_few, threadIdx.x / 32))[lane_index()];
     if (pair.x == pair.x) shared().few[2 * lane_index()] = pair.x;
     if (pair.y == pair.y) shared().few[2 * lane_index() + 1] = pair.y;
   }
@@ -86,10 +90,12 @@ DEVICE Progress find_in_lists(Range range, int blocks, int topk) {
     int counts[MOST_BLOCKS];
     if (own_bin >= 0) {
 #pragma unroll
-      for (int other = 0; other < MOST_BLOCKS; ++other) counts[other] = *map_shared_rank(&shared().bins[own_bin], other & (blocks - 1));
+      for (int other = 0; other < MOST_BLOCKS; ++other)
+        counts[other] = *map_shared_rank(&shared().bins[own_bin], other & (blocks - 1));
       count = 0;
 #pragma unroll
-      for (int other = 0; other < MOST_BLOCKS; ++other) count += counts[other] * (other < blocks ? WHOLE_ROW + (other < blockIdx.y) : 0);
+      for (int other = 0; other < MOST_BLOCKS; ++other)
+        count += counts[other] * (other < blocks ? WHOLE_ROW + (other < blockIdx.y) : 0);
     }
     each = lane_index() < blocks ? theirs : Tally{};
   }
@@ -110,7 +116,8 @@ DEVICE Progress find_in_lists(Range range, int blocks, int topk) {
   });
   if (blocks > 1) gather_few(blocks);
   __syncthreads();
-  Progress progress = rank_few({shared().few, few_count}, range.above + uint32_t(bin.above) / WHOLE_ROW, earlier_few, topk);
+  Progress progress =
+      rank_few({shared().few, few_count}, range.above + uint32_t(bin.above) / WHOLE_ROW, earlier_few, topk);
   progress.earlier += earlier_above + uint32_t(bin.above) % WHOLE_ROW;
   return progress;
 }

@@ -21,7 +21,7 @@ DEVICE uint32_t real_bits(Scores scores, int line) {
 }
 
 // The warp calls `use(slot, place)` for each bit of its lanes' words, with a lane's slots counting on from its `slot`.
-// Bits that crowd into few words are dealt out to the lanes, as real scores do that.
+// The best of real scores crowd into few words, and then each word's bits are dealt out to the lanes.
 template <class Use> DEVICE void visit_bits(uint32_t word, int slot, Use use) {
   const int lane = lane_index();
   uint32_t filled = __ballot_sync(ALL_LANES, word);
@@ -168,7 +168,8 @@ template <bool DENSE> DEVICE int list_marked_words(int count) {
   const int first = 32 * threadIdx.x;
   const uint32_t word = first < count ? bitmap()[threadIdx.x] : 0;
   const Prefix prefix = prefix_in_block(__popc(word), shared().warp_sums);
-  if (!DENSE) visit_bits(word, prefix.before, [&](int slot, int place) { shared().columns[slot] = first / SPAN * SPAN + place; });
+  if (!DENSE)
+    visit_bits(word, prefix.before, [&](int slot, int place) { shared().columns[slot] = first / SPAN * SPAN + place; });
   if (!DENSE || !word) return prefix.total;
   int* next = shared().columns + prefix.before;
   int* cursors[4] = {next, next + __popc(word << 24), next + __popc(word << 16), next + __popc(word << 8)};

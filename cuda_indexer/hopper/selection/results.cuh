@@ -55,7 +55,8 @@ template <bool WITH_SCORES> DEVICE void write_listed(const Arguments& args, cons
   if (part.in_last_window) {
     if (part.blocks > 1) cluster_arrive();
     if (part.carried) write_positions(args, kept.before, kept.before + count, position);
-    else write_positions(args, kept.before, kept.before + count, [&](int i) { return part.start + shared().columns[i]; });
+    else
+      write_positions(args, kept.before, kept.before + count, [&](int i) { return part.start + shared().columns[i]; });
     if (kept.total < args.topk && blockIdx.y == 0) write_positions(args, kept.total, args.topk, [](int) { return -1; });
     if (WITH_SCORES) {
       write_scores(args, kept.before, kept.before + count, [&](int i) { return part.own.values[shared().columns[i]]; });

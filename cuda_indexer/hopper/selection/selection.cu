@@ -75,12 +75,14 @@ template <bool WITH_SCORES> DEVICE_CALL void finish_by_radix(const Arguments& ar
 }
 
 // A row that is HELD in one block's registers gets code of its own, which is half as long.
-template <bool HELD, bool WITH_SCORES, bool BY_MAXIMA = false> DEVICE void select_row(const Arguments& args, Part part) {
+template <bool HELD, bool WITH_SCORES, bool BY_MAXIMA = false>
+DEVICE void select_row(const Arguments& args, Part part) {
   if (HELD) part.own = part.row, part.blocks = 1, part.start = 0;
   const Progress progress = search_by_guess<HELD, BY_MAXIMA>(args, part);
   if (!progress.is_done(args.topk)) return finish_by_radix<WITH_SCORES>(args, progress);
   mark_listed(from_ordinal(progress.range.low));
-  const int count = HELD || part.own.count <= held_scores() ? list_marked_words<HELD>(part.own.count) : list_marked(part.own.count);
+  const int count =
+      HELD || part.own.count <= held_scores() ? list_marked_words<HELD>(part.own.count) : list_marked(part.own.count);
   __syncthreads();
   write_listed<WITH_SCORES>(args, part, count, {progress.earlier, args.topk});
 }

@@ -20,7 +20,8 @@ struct Scores {
   int count;
 };
 
-// For each group of SAMPLE_STRIDE scores, a number that none of them exceeds. Four of them follow each four of the sample.
+// For each group of SAMPLE_STRIDE scores, a number that none of them exceeds. Four of them follow each four of the
+// sample.
 struct Maxima {
   const float* values;
   int first_known;  // of the scores; earlier ones have no maxima
@@ -54,7 +55,7 @@ struct alignas(16) Shared {
   float values[LIST];
   int columns[LIST];
   float few[FEW], posted_few[FEW];  // the row's, and the block's own among NaN
-  int posted_sums[LEAST_THREADS];  // of each thread's bins
+  int posted_sums[LEAST_THREADS];   // of each thread's bins
   int warp_sums[32], warp_lows[32], warp_highs[32];
   Range found;
   Gaps gaps[2];

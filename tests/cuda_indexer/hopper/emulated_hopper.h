@@ -31,6 +31,10 @@ struct alignas(16) float4 {
 struct alignas(16) int4 {
   int x, y, z, w;
 };
+struct alignas(64) TensorMap {
+  const uint8_t* address;
+  int64_t pages, page_stride, page_rows, box_rows, unused[11];
+};
 struct Index {
   unsigned x, y;
 };
@@ -251,7 +255,8 @@ extern "C" int launch(void (*kernel)(const void*), const void* arguments, int cl
 }
 
 template <class Arguments> void call(void (*kernel)(Arguments), const void* bytes) {
-  kernel(*static_cast<const Arguments*>(bytes));
+  Arguments aligned;
+  kernel(*static_cast<const Arguments*>(std::memcpy(&aligned, bytes, sizeof aligned)));
 }
 
 template <class A, class B> auto min(A a, B b) { return std::min<std::common_type_t<A, B>>(a, b); }
@@ -326,10 +331,6 @@ template <int> void setmaxnreg_inc() {}
 template <class T> T* opaque(T* pointer) { return pointer; }
 inline void prefetch_l2(const void*) {}
 inline bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
-inline void store_pair(float* out, float2 values, int count, bool aligned) {
-  if (aligned && count >= 2) *reinterpret_cast<float2*>(out) = values;
-  else if (count > 0) __builtin_memcpy(out, &values, count > 1 ? 8 : 4);
-}
 inline void store_run(float* out, float4 values, int count, bool aligned) {
   if (aligned && count >= 4) *reinterpret_cast<float4*>(out) = values;
   else if (count > 0) __builtin_memcpy(out, &values, 4 * (count < 4 ? count : 4));
@@ -372,6 +373,16 @@ inline void cp_async_bulk_evict_first(void* target, const void* source, int byte
   std::memset(target, 0x7B, bytes);
   emulation::streams[&barrier].push_back({target, source, bytes});
   if ((barrier.awaited_bytes -= bytes) == 0) barrier.arrive();
+}
+
+inline void prefetch_map(const TensorMap&) {}
+inline void cp_async_box_evict_first(void* target, const TensorMap& map, int page, int row, Mbarrier& barrier) {
+  uint8_t* rows = static_cast<uint8_t*>(target);
+  if ((rows - shared_memory()) % 1024 || uint32_t(page) >= map.pages || row + map.box_rows > map.page_rows)
+    __builtin_trap();
+  const uint8_t* source = map.address + page * map.page_stride + 128 * row;
+  for (int byte = 0; byte < 128 * map.box_rows; byte += 16)
+    cp_async_bulk_evict_first(rows + (byte ^ byte / 128 % 8 * 16), source + byte, 16, barrier);
 }
 
 inline void ldmatrix_x4(uint32_t (&words)[4], const void* row) {

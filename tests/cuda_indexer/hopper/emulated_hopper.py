@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 import subprocess
 import tempfile
 from contextlib import nullcontext
@@ -54,6 +55,9 @@ class Launcher(nullcontext):
         assert shared <= MOST_SHARED_BYTES
         packed = kernel.layout.pack(*arguments)
         assert loaded.launch(getattr(loaded, f"call_{kernel.name}"), packed, *grid[:3], shared) == 0, "deadlock"
+
+    def swizzled_map(self, *fields):
+        return struct.pack("5q", *fields)
 
     def clusters_at_once(self, kernel, grid):
         return 8 // grid.blocks

@@ -247,6 +247,12 @@ def test_ragged_steps_are_shared_out_whole(heads, device):
     check()
 
 
+@given(topk=st.integers(1, selection.LIST), keys=st.integers(1, 2 * K * K), window=st.integers(1, K * K))
+def test_rows_of_scratch_start_on_lines_of_the_caches(topk, keys, window):
+    """Otherwise a scorer writes parts of sectors, which memory must read first."""
+    assert all(words % 32 == 0 for words in grids.HopperSelector(topk).row_layout(keys, min(window, keys)))
+
+
 def test_more_rows_than_a_round(device):
     indexer = hopper(device, num_heads=64, topk=1020, max_model_len=2 * K)
     Scene(indexer, [1030, 1100]).fill().check_step("host", [1030, 9])
@@ -336,6 +342,9 @@ def test_a_prefill_row_gets_the_same_bits_whatever_its_tile_holds(heads, device)
     for row in range(20):
         exact, allowed = verify.true_scores(indexer, q[row], weights[row], scene.keys[0].first(600))
         assert ((scores[row, :600] - exact).abs() <= allowed / 2).all()
+    best = torch.empty(rows, 16, device=device)  # scratch is written another way, up to a band's first awkward row
+    indices = indexer.select(plan, q, weights, scene.cache, scores_out=best).cpu()
+    assert torch.equal(best[:20].cpu().view(torch.int32), scores[:20].gather(1, indices[:20].long()).view(torch.int32))
     for first in (1, 3, 16):
         own = indexer.scores(scene.plan("host", [rows - first]), q[first:], weights[first:], scene.cache).cpu()
         assert torch.equal(own.view(torch.int32), scores[first:].view(torch.int32))
@@ -376,11 +385,12 @@ def scored_steps(plan, heads, blocks):
     return read, scored
 
 
+@pytest.mark.parametrize("step_keys", [scoring.LEAST_DECODE_THREADS, scoring.MOST_DECODE_THREADS])
 @pytest.mark.parametrize("heads", scoring.HEAD_COUNTS)
-def test_shared_pages_are_read_once_and_give_the_bits_of_each_request_alone(heads, device):
+def test_shared_pages_are_read_once_and_give_the_bits_of_each_request_alone(heads, step_keys, device, monkeypatch):
     """Each request copies some of an earlier one's pages. Any page may be anywhere, since nothing is stored."""
 
-    @settings(max_examples=4 if device == "cpu" else 60)
+    @settings(max_examples=3 if device == "cpu" else 30)
     @given(
         st.lists(st.tuples(st.integers(1, 1400), st.integers(0, 99), st.integers(0, 24)), min_size=2, max_size=12),
         st.sampled_from(["host", "device"]),
@@ -400,13 +410,14 @@ def test_shared_pages_are_read_once_and_give_the_bits_of_each_request_alone(head
         )
         read, scored = scored_steps(plan, heads, indexer._backend._pipeline._multiprocessors)
         seen = {row: keys for row, keys in enumerate(plan.visible.tolist()) if keys > 100}
-        step_keys = scoring.decode_threads(len(q))
         assert scored == {(row, step): 1 for row, keys in seen.items() for step in range(ceil_div(keys, step_keys))}
         beginnings = {
-            tuple(table[row // tokens, : min((step + 1) * step_keys, seen[row] + 63) // 64].tolist()) for row, step in scored
+            tuple(table[row // tokens, : min((step + 1) * step_keys, seen[row] + 63) // 64].tolist())
+            for row, step in scored
         }
         assert read <= len(beginnings)
 
+    monkeypatch.setattr(scoring.Piece, "decode_threads", step_keys)
     indexer = hopper(device, num_heads=heads, topk=100, num_speculative_tokens=1, max_model_len=22 * 64)
     scene = Scene(indexer, [22 * 64] * 3).fill()
     cache = scene.cache

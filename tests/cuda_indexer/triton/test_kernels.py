@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from dsa_indexer import Indexer, IndexerConfig, reference
 from dsa_indexer.cuda.scheduling import ranking_bytes
@@ -59,35 +61,72 @@ def planted(pattern, length):
         "normal": normal,
         "tied": normal.round(),
         "rising": position.float(),
+        "one high in a group": normal + 10 * (position % 32 == 0),  # so that no fewer than k groups will do
+        "in pairs": normal[position // 2],
+        "heavy tail": (20 * normal).exp(),
+        "infinite": torch.where(position % 50 == 0, normal * torch.inf, normal),
         "any bits": bits.view(torch.float32) * 1.0,  # like any score, a product: its NaNs are quiet
         "mostly NaN": torch.where(position % 997 == 5, normal, torch.nan),
     }[pattern]
 
 
+PATTERNS = [
+    "normal",
+    "tied",
+    "rising",
+    "one high in a group",
+    "in pairs",
+    "heavy tail",
+    "infinite",
+    "any bits",
+    "mostly NaN",
+]
+
+
+def select_directly(scores, lengths, topk, window):
+    selector, keys = Selector(topk), len(scores)
+    window = min(window, selector.widest_window(keys))
+    out = torch.empty((len(lengths), topk), dtype=torch.int32, device=scores.device)
+    memory = out.new_empty(len(lengths) * sum(ranking_bytes(selector, keys, window)), dtype=torch.uint8)
+    ranking = TritonRanking(selector, memory, len(lengths), keys, window)
+    for first in range(0, keys, window):
+        part = scores[first : first + window]
+        ranking.scores.fill_(1e30)[:, : len(part)] = part
+        ranking.select(out.new_tensor(lengths), first, out, None)
+    for row in {*range(min(len(lengths), 4)), len(lengths) - 1}:
+        expected = reference.top_positions(scores[: lengths[row]].cpu(), topk).tolist()
+        assert out[row].tolist() == expected + [-1] * (topk - len(expected)), (topk, keys, row)
+
+
 @pytest.mark.parametrize("where", [backends.INTERPRETER, backends.CUDA])
-@pytest.mark.parametrize("pattern", ["normal", "tied", "rising", "any bits", "mostly NaN"])
+def test_selection_of_mixed_patterns(where):
+    @settings(max_examples=25)
+    @given(
+        patterns=st.tuples(*[st.sampled_from(PATTERNS)] * 2),
+        period=st.sampled_from([2, 16, 5000]),
+        topk=st.one_of(st.integers(1025, 2048), st.just(2048)),
+        more=st.one_of(st.integers(1, 9), st.integers(1, 60000)),
+    )
+    def check(patterns, period, topk, more):
+        keys = topk + more
+        scores = torch.where(torch.arange(keys) % period < period / 8, *(planted(each, keys) for each in patterns))
+        select_directly(scores.to(where["device"]), [keys], topk, keys)
+
+    check()
+
+
+@pytest.mark.parametrize("where", [backends.INTERPRETER, backends.CUDA])
+@pytest.mark.parametrize("pattern", PATTERNS)
 def test_selection_across_tiles_segments_and_windows(pattern, where):
     device = where["device"]
-    cases = [(4096, 70001, 70001), (2048, 20001, 9216), (100, 9000, 9000)]
+    cases = [(4096, 70001, 70001), (2048, 20001, 9216), (2048, 100_000, 100_000), (100, 9000, 9000)]
     if device == "cuda":
         cases += [
             (topk, keys, keys) for topk in (1, 1000, 2048, 4096) for keys in (4097, 8193, 32769, 1 << 17, 1100001)
         ]
     for topk, keys, window in cases:
-        selector = Selector(topk)
-        window = min(window, selector.widest_window(keys))
         lengths = [keys] if device == "cpu" else [keys, keys // 2, topk, 0, *[keys - 1] * (140 * (keys < 1 << 20))]
-        scores = planted(pattern, keys).to(device)
-        out = torch.empty((len(lengths), topk), dtype=torch.int32, device=device)
-        memory = out.new_empty(len(lengths) * sum(ranking_bytes(selector, keys, window)), dtype=torch.uint8)
-        ranking = TritonRanking(selector, memory, len(lengths), keys, window)
-        for first in range(0, keys, window):
-            part = scores[first : first + window]
-            ranking.scores.fill_(1e30)[:, : len(part)] = part
-            ranking.select(out.new_tensor(lengths), first, out, None)
-        for row in {*range(min(len(lengths), 4)), len(lengths) - 1}:
-            expected = reference.top_positions(scores[: lengths[row]].cpu(), topk).tolist()
-            assert out[row].tolist() == expected + [-1] * (topk - len(expected)), (topk, keys, row)
+        select_directly(planted(pattern, keys).to(device), lengths, topk, window)
 
 
 @pytest.mark.parametrize("where", ON_GPUS)

@@ -41,17 +41,34 @@ DEVICE void cp_async_4(void* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
-// Copies bytes that are read once, which the L2 cache then evicts before anything else. They count towards `barrier`.
+// For bytes that are read once, which the L2 cache then evicts before anything else.
 // cp.async takes this hint too, but ptxas before 13.4 can make an illegal instruction of that.
-DEVICE void cp_async_bulk_evict_first(void* target, const void* source, int bytes, Mbarrier& barrier) {
+DEVICE uint64_t evict_first() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// The bytes count towards `barrier`.
+DEVICE void cp_async_bulk_evict_first(void* target, const void* source, int bytes, Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
           "r"(shared_address(target)),
-      "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
+      "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "l"(evict_first())
       : "memory");
 }
+
+// The same for a map's box of 128-byte rows, from `row` of `page` on. Row r lands with its 16-byte chunk i at i ^ (r %
+// 8).
+DEVICE void cp_async_box_evict_first(void* target, const TensorMap& map, int page, int row, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
+      "l"(&map), "r"(0), "r"(row), "r"(page), "r"(shared_address(&barrier)), "l"(evict_first())
+      : "memory");
+}
+
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Shows the thread's writes to shared memory to the copy engine and the tensor cores.
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -14,6 +14,10 @@ using uint32_t = unsigned;
 using int64_t = long long;
 using uint64_t = unsigned long long;
 
+struct alignas(64) TensorMap {
+  uint8_t opaque[128];
+};
+
 DEVICE uint8_t* shared_memory() {
   extern __shared__ __align__(1024) uint8_t memory[];
   return memory;

@@ -4,9 +4,7 @@
 
 #include "include/ptx/base.cuh"
 
-template <int COUNT> DEVICE void setmaxnreg_dec() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
+template <int COUNT> DEVICE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // Hides where a global address came from, or the compiler works it out afresh for every use.
@@ -35,18 +33,8 @@ DEVICE bool elect_one() {
   return elected;
 }
 
-// Stores the first `count` of two values. These stores have no branch, so the compiler can schedule them among the
+// Stores the first `count` of four values. These stores have no branch, so the compiler can schedule them among the
 // tensor cores' work.
-DEVICE void store_pair(float* out, float2 values, int count, bool aligned) {
-  asm volatile(
-      "{ .reg .pred whole, x, y; setp.ge.s32 whole, %3, %4; setp.gt.and.s32 x, %3, 0, !whole; "
-      "setp.gt.and.s32 y, %3, 1, !whole; @whole st.global.v2.f32 [%0], {%1, %2}; @x st.global.f32 [%0], %1; "
-      "@y st.global.f32 [%0 + 4], %2; }" ::"l"(out),
-      "f"(values.x), "f"(values.y), "r"(count), "r"(aligned ? 2 : 0x7FFFFFFF)
-      : "memory");
-}
-
-// The same for four.
 DEVICE void store_run(float* out, float4 values, int count, bool aligned) {
   asm volatile(
       "{ .reg .pred whole, x, y, z, w; setp.ge.s32 whole, %5, %6; setp.gt.and.s32 x, %5, 0, !whole; "

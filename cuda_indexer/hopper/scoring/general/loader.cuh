@@ -52,7 +52,8 @@ DEVICE void send_keys(const Arguments& args, Ring& ring, int request, const Job&
   }
 }
 
-// Each warp sends one token of each tile. The columns are dealt so that lane i of each four receives token i's products.
+// Each warp sends one token of each tile. The columns are dealt so that lane i of each four receives token i's
+// products.
 template <bool SHARES> DEVICE void send_queries(const Arguments& args, Ring& ring, int first_row, int stop_row) {
   constexpr int TERM_CHUNKS = sizeof(Share::terms) / 16, FACTOR_CHUNKS = sizeof(Factors) / 16;
   const int token = threadIdx.x % STAGE_VECTORS / 32, lane = lane_index();
@@ -143,7 +144,8 @@ template <bool SHARES> DEVICE void send_round(const Arguments& args, Ring& ring,
 template <bool SHARES> DEVICE void load(const Arguments& args) {
   Ring ring;
 #pragma unroll 1
-  for (int group = 0, dealt = 0; group * GROUP_ROWS < args.rows; group += ROUND_GROUPS) send_round<SHARES>(args, ring, group, dealt);
+  for (int group = 0, dealt = 0; group * GROUP_ROWS < args.rows; group += ROUND_GROUPS)
+    send_round<SHARES>(args, ring, group, dealt);
   ring.wait_until_empty();
   if (threadIdx.x % STAGE_VECTORS == 0) shared().jobs[ring.stage] = {};
   ring.send();

@@ -41,7 +41,8 @@ DEVICE const Factors& own_factors(int stage) { return shared().numbers[stage].fa
 
 // The tensor cores take half of the register file's bandwidth, and the sums are short of it. So the two products that
 // share a weight are adjacent, and the second finds it in the operand cache.
-template <Way WAY> DEVICE void add_half(float (&chains)[2][2], const float* products, const Factors& factors, int half) {
+template <Way WAY>
+DEVICE void add_half(float (&chains)[2][2], const float* products, const Factors& factors, int half) {
 #pragma unroll
   for (int i = 0; i < 16; ++i)
 #pragma unroll
@@ -57,7 +58,8 @@ template <Way WAY> DEVICE void add_half(float (&chains)[2][2], const float* prod
 DEVICE void load_weights(Factors& factors, int stage, int half) {
 #pragma unroll
   for (int head = 16 * half; head < 16 * half + 16; head += 4)
-    *reinterpret_cast<float4*>(factors.weights + head) = *reinterpret_cast<const float4*>(own_factors(stage).weights + head);
+    *reinterpret_cast<float4*>(factors.weights + head) =
+        *reinterpret_cast<const float4*>(own_factors(stage).weights + head);
 }
 
 // Waits for a stage, and takes the weights of a slice's first half. After a job's last slice, they are not used.
@@ -69,8 +71,8 @@ DEVICE void await_slice(Ring& ring, Factors& factors) {
 // Adds each lane's weighted sums over a slice, whose first product has begun, and awaits the next. Half of it is summed
 // while the tensor cores work on another. `meanwhile` runs while they work on the first, before any sum is overwritten.
 template <Way WAY, int SECOND_COLUMNS, bool BEGINS_NEXT, class Work>
-DEVICE void sum_slice(Ring& ring, const Keys& keys, float (&first)[32], Factors& factors, float (&sums)[2][4], int slice,
-                      Work meanwhile) {
+DEVICE void sum_slice(Ring& ring, const Keys& keys, float (&first)[32], Factors& factors, float (&sums)[2][4],
+                      int slice, Work meanwhile) {
   float second[SECOND_COLUMNS / 2];  // past 64 columns, the products of the lane's two terms
   wgmma_claim(second, 1 + BEGINS_NEXT);
   Ring own = ring;
@@ -86,7 +88,8 @@ DEVICE void sum_slice(Ring& ring, const Keys& keys, float (&first)[32], Factors&
       meanwhile();
       if (!BEGINS_NEXT) factors.seen = stored.seen;
       if (WAY == Way::FLOORED) factors.floor = stored.floor;
-      if (SECOND_COLUMNS > 64) factors.term_scales[0] = stored.term_scales[0], factors.term_scales[1] = stored.term_scales[1];
+      if (SECOND_COLUMNS > 64)
+        factors.term_scales[0] = stored.term_scales[0], factors.term_scales[1] = stored.term_scales[1];
     }
     wgmma_wait<1>(first);
     add_half<WAY>(chains, first, factors, 0);
@@ -103,7 +106,8 @@ DEVICE void sum_slice(Ring& ring, const Keys& keys, float (&first)[32], Factors&
       float (&pair)[2] = chains[run];
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        if (SECOND_COLUMNS > 64 && slice == SLICES - 1) pair[i] = fmaf(second[32 + 2 * run + i], factors.term_scales[i], pair[i]);
+        if (SECOND_COLUMNS > 64 && slice == SLICES - 1)
+          pair[i] = fmaf(second[32 + 2 * run + i], factors.term_scales[i], pair[i]);
       sums[run][matrix] = slice ? sums[run][matrix] + (pair[0] + pair[1]) : pair[0] + pair[1];
     }
   }
@@ -134,8 +138,7 @@ DEVICE int score_quickly(Ring& ring, const Keys& keys, Writer writer, int row, i
 }
 
 // Scores any tiles. It takes a slice a round, or ptxas would run out of registers.
-template <Way WAY, class Writer>
-DEVICE void score_plainly(Ring& ring, const Keys& keys, Writer writer, int tiles) {
+template <Way WAY, class Writer> DEVICE void score_plainly(Ring& ring, const Keys& keys, Writer writer, int tiles) {
   Factors factors;
   float first[32] = {}, sums[2][4] = {};
   await_slice(ring, factors);
