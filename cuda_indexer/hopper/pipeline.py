@@ -95,7 +95,6 @@ class HopperPipeline(Pipeline[HopperSelector]):
                         topk,
                         carried // 2,  # depth
                         sample_start,
-                        keys,
                         False,  # visible_is_new
                         scores_address + 4 * first_row * scores_strides[0],  # scores_out
                         scores_strides[0],  # scores_out_row_stride

@@ -57,7 +57,8 @@ def _close_in(
     reach `low`, or within `slack` of k reach `high`, or the range holds a single value.
 
     Guesses follow the secant of the counts' logits, which are near linear for bell-shaped scores, and come near in
-    about four rounds. When they stall, bisection of the floats' ordinals takes over, and ends within 32 more.
+    about four rounds. The last ranks are stepped over. If either stalls, bisection of the floats' ordinals takes over,
+    and ends within 32 more rounds.
     """
     most = tl.max(scores)
     least, above_most, at_low, at_high = _guess(scores, size, k, slack, floor, most)

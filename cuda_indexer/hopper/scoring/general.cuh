@@ -6,7 +6,7 @@
 
 #pragma once
 
-#include "include/ptx/dependent_launch.cuh"  // generated from launch.py
+#include "include/ptx/dependent_launch.cuh"
 #include "include/ptx/thread.cuh"
 #include "include/shared_size.cuh"
 #include "scoring/general/bands.cuh"
@@ -20,8 +20,8 @@ namespace scoring::general {
 
 template <bool SHARES, bool WITH_MAXIMA> DEVICE void run(const Arguments& args) {
   if (threadIdx.x < STAGES) {
-    shared().filled[threadIdx.x].init(33 * LOADER_WARPS);
-    shared().emptied[threadIdx.x].init(SCORER_WARPS);
+    shared().filled[threadIdx.x].init(2 * 32 * LOADER_WARPS);  // each thread, and its copies
+    shared().emptied[threadIdx.x].init(32 * SCORER_WARPS);
   }
   pdl_wait_and_trigger();
   prefetch_table(args);

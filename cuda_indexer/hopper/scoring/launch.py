@@ -200,7 +200,8 @@ class Scorer:
         first_key, stop_key, unscored, out, out_stride, sample_start, with_maxima, in_scratch = window
         shares = space + (launch.stop_row - first_row) * (self._q_bytes + self._weight_bytes)
         by_shares, decoded = self._share_bytes > 0 and not launch.only_decodes, 0
-        paging = key_address, pages.shape[0], key_stride, self._page_keys
+        # A lone page may have any stride, but the copy engine wants a real one.
+        paging = key_address, pages.shape[0], max(key_stride, self._page_keys * HEAD_DIM), self._page_keys
         for piece in self._pieces(launch, streams):
             row, rows, decodes, _ = piece
             offset, jobs = 4 * (first_row + row), listed.get(first_row + row, self._unplanned_jobs)

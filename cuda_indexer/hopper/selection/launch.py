@@ -23,7 +23,6 @@ class Arguments(NamedTuple):
     topk: Int32
     depth: Int32
     sample_start: Int32  # from a row's first score; the carried scores' sample precedes it
-    keys: Int32  # in all the windows; a row that claims more is cut to these
     visible_is_new: Int32  # whether the kernel just before may have written it
     scores_out: Annotated[int, "float*"]  # these three are for SELECT_WITH_SCORES alone
     scores_out_row_stride: Int64

@@ -42,7 +42,7 @@ template <class Use> DEVICE void visit_bits(uint32_t word, int slot, Use use) {
 DEVICE void list_scores(Scores scores, int first, uint32_t bits) {
   const float* values = opaque(scores.values + first);
   const int slot = bits ? atomicAdd(&shared().tally.inside, __popc(bits)) : 0;
-  // A list that overflows is not read.
+  // A list that overflows has gaps, and no result comes from it.
   visit_bits(slot + __popc(bits) <= LIST ? bits : 0, slot, [&](int own, uint32_t place) {
     shared().columns[own] = first + place;
     cp_async_4(&shared().values[own], values + place);

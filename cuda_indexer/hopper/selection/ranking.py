@@ -45,7 +45,6 @@ class HopperRanking(Ranking):
             self._topk,
             self._depth,
             self.sample_start,
-            self._launch.keys,
             True,  # visible_is_new
             *for_scores,
         )

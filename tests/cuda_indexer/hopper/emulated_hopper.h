@@ -348,7 +348,7 @@ inline uint32_t to_fp8_pair(float low, float high) {
 
 struct Mbarrier {
   uint32_t parity;
-  uint8_t expected, arrived;
+  uint8_t expected, arrived;  // 256 wraps to 0 in both
   uint16_t awaited_bytes;
 
   void init(int arrivals) { *this = {0, uint8_t(arrivals), 0, 0}, emulation::streams.erase(this); }

@@ -119,7 +119,7 @@ def select_directly(device, scores, lengths, topk, window, blocks, threads, kern
         space[:, 2 * depth + sample_start :][:, : summary.numel()] = summary.flatten()
         with launcher:
             addresses = space[:, 2 * depth :].data_ptr(), visible.data_ptr(), out.data_ptr()
-            sizes = first, first + len(part), topk, depth, sample_start, len(scores), False
+            sizes = first, first + len(part), topk, depth, sample_start, False
             arguments = (*addresses, space.stride(0), *out.stride(), *sizes, best.data_ptr(), *best.stride())
             launcher.launch(kernel, grid, selection.Arguments(*arguments))
     if kernel is selection.SELECT_WITH_SCORES:
@@ -282,16 +282,26 @@ def test_strided_inputs_of_every_dtype(dtype, scale_format, device):
             assert torch.equal(indexer.select(plan, strided, weights, scene.cache, out=out), expected)
 
 
-@pytest.mark.parametrize(("page_keys", "stride"), [(64, 8448), (64, 3 * 8704), (2, 264), (48, 6340)])
+@pytest.mark.parametrize(
+    ("page_keys", "stride"), [(64, 8448), (64, 3 * 8704), (64, 8640), (16, 2128), (2, 264), (48, 6340)]
+)
 def test_vllms_layout_aligned_or_not(page_keys, stride, device):
     indexer = hopper(device, topk=16, block_size=page_keys)
     blocks, page_bytes = 200 // page_keys + 2, 132 * page_keys
     memory = torch.full((blocks, stride), 0x7F, dtype=torch.uint8, device=device)  # NaN as FP8
     scene = Scene(indexer, [201], cache=indexer.wrap_cache(memory[:, :page_bytes].unflatten(1, (page_keys, 132))))
     scene.fill().check_step("host", [2])
+    scene.check_step("host", [1])
     stored = verify.stored_keys(scene.cache, scene.table[0], 201)
     assert torch.equal(stored.values.view(torch.uint8), scene.keys[0].values.view(torch.uint8))
     assert (memory[:, page_bytes:] == 0x7F).all()
+
+
+def test_a_lone_page_with_any_stride_and_16_bytes_of_alignment(device):
+    indexer = hopper(device, topk=16)
+    memory = torch.zeros(16 + 64 * 132, dtype=torch.uint8, device=device)
+    scene = Scene(indexer, [60], cache=indexer.wrap_cache(memory.as_strided((1, 64, 132), (16, 132, 1), 16)))
+    scene.fill().check_step("host", [1])
 
 
 def test_more_rows_than_one_launch_scores(device, monkeypatch):

@@ -53,16 +53,15 @@ struct Ring {
   DEVICE void wait_until_empty() { shared().emptied[stage].wait(parity ^ 1); }
   DEVICE void wait_until_filled() { shared().filled[stage].wait(parity); }
 
+  // Every lane arrives, since racecheck cannot see that one may speak for its warp.
   DEVICE void send() {
     shared().filled[stage].arrive_after_cp_async();
-    __syncwarp();
-    if (lane_index() == 0) shared().filled[stage].arrive();
+    shared().filled[stage].arrive();
     advance();
   }
 
   DEVICE void release() {
-    __syncwarp();
-    if (lane_index() == 0) shared().emptied[stage].arrive();
+    shared().emptied[stage].arrive();
     advance();
   }
 
