@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,6 +43,8 @@ class GroupRanks(LayerRanks):
             raise TypeError(f"group must be a torch.distributed ProcessGroup that this rank is in, got {group!r}")
         self._group = group
         self.rank, self.size = group.rank(), group.size()
+        # A destroyed group's threads end only when nothing holds it. Left to run as Python exits, Gloo's can abort it.
+        weakref.finalize(self, vars(self).pop, "_group")
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         gathered = tensor.new_empty((self.size * tensor.shape[0], *tensor.shape[1:]))

@@ -3,6 +3,8 @@
 import datetime
 import multiprocessing
 import os
+import subprocess
+import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -87,3 +89,28 @@ def test_every_mode_equals_one_card_and_disagreeing_ranks_all_get_an_error(by_ra
         assert "'success' on rank 0 and 'buckets[0] must be between 1" in own["bad buckets"]
         assert "'success' on rank 0 and 'block_table[0][0] must be between 0" in own["bad table"]
         assert own["step"] == "seq_lens must be the same on every rank, got [9] on rank 0 and [10] on rank 2"
+
+
+OUTLIVES_ITS_GROUP = """
+import atexit, pathlib, sys
+
+def count_threads():
+    print(sum("gloo" in name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")))
+
+atexit.register(count_threads)  # first, so that it runs last
+import torch.distributed as dist
+from dsa_indexer import Indexer, IndexerConfig
+
+dist.init_process_group("gloo", f"file://{sys.argv[1]}", world_size=1, rank=0)
+indexer = Indexer(IndexerConfig(max_model_len=256), "cpu", group=dist.group.WORLD, shard="rows")
+count_threads()
+dist.destroy_process_group()
+"""
+
+
+def test_an_indexer_leaves_no_thread_of_a_destroyed_group_to_abort_the_exit(tmp_path):
+    command = [sys.executable, "-c", OUTLIVES_ITS_GROUP, tmp_path / "store"]
+    printed = subprocess.check_output(command, cwd=tmp_path, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, text=True)
+    in_use, at_exit = map(int, printed.splitlines()[-2:])
+    assert in_use > 0
+    assert at_exit == 0
