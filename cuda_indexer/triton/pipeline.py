@@ -13,7 +13,8 @@ from dsa_indexer.cuda.target import Target
 from dsa_indexer.cuda.triton.jit import launching
 from dsa_indexer.cuda.triton.quantize import TritonQuantizer
 from dsa_indexer.cuda.triton.scoring import TritonScorer
-from dsa_indexer.cuda.triton.selection import Selector, TritonRanking
+from dsa_indexer.cuda.triton.selection import TritonRanking
+from dsa_indexer.cuda.triton.tiling import Selector
 from dsa_indexer.intmath import ceil_div
 
 

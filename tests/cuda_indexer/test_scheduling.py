@@ -7,7 +7,7 @@ from dsa_indexer import IndexerConfig
 from dsa_indexer.budget import Budget
 from dsa_indexer.cuda.hopper.selection.grids import HopperSelector
 from dsa_indexer.cuda.scheduling import Scheduler
-from dsa_indexer.cuda.triton.selection import Selector
+from dsa_indexer.cuda.triton.tiling import Selector
 from dsa_indexer.planning.host import checked_step
 
 requests = st.lists(

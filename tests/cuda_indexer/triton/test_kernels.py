@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from dsa_indexer import Indexer, IndexerConfig, reference
 from dsa_indexer.cuda.scheduling import ranking_bytes
-from dsa_indexer.cuda.triton.selection import Selector, TritonRanking
+from dsa_indexer.cuda.triton.selection import TritonRanking
+from dsa_indexer.cuda.triton.tiling import Selector
 from dsa_indexer.scripts.support import verify
 from dsa_indexer.scripts.support.scene import Scene
 from tests.support import backends
