@@ -22,6 +22,8 @@ DEVICE int ceil_div(int value, int divisor) { return uint32_t(value + divisor - 
 
 DEVICE int over_power_of_two(int value, int divisor) { return value >> (31 - __clz(divisor)); }
 
+DEVICE float greatest(float4 four) { return fmaxf(fmaxf(four.x, four.y), fmaxf(four.z, four.w)); }
+
 DEVICE int warp_sum(int value) { return __reduce_add_sync(ALL_LANES, value); }
 
 DEVICE int sum_through_lane(int value) {

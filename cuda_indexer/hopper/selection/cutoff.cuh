@@ -137,7 +137,7 @@ template <int COUNT> struct Ruler {
 DEVICE Ruler<BINS> lay_bins(float4 scores) {
   clear_bins();
   const float least = fminf(fminf(fminf(scores.x, scores.y), fminf(scores.z, scores.w)), from_ordinal(INFINITE));
-  const float most = fmaxf(fmaxf(fmaxf(scores.x, scores.y), fmaxf(scores.z, scores.w)), from_ordinal(-INFINITE));
+  const float most = fmaxf(greatest(scores), from_ordinal(-INFINITE));
   const int low = __reduce_min_sync(ALL_LANES, to_ordinal(least)),
             high = __reduce_max_sync(ALL_LANES, to_ordinal(most));
   if (lane_index() == 0) shared().warp_lows[threadIdx.x / 32] = low, shared().warp_highs[threadIdx.x / 32] = high;

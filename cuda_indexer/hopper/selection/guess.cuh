@@ -17,7 +17,7 @@ constexpr int SAMPLED_AT_ONCE = 8;  // fours of scores, for a thread
 // From all the scores of a row that the block's registers hold.
 DEVICE Range guess_from_row(const Arguments& args, Scores row, Span& span) {
   const int first = warp_index() * SPAN;
-  const float nan = __int_as_float(NOT_A_NUMBER);
+  const float nan = not_a_number();
   float4 some = {nan, nan, nan, nan};
   pdl_wait_and_trigger();
   if (first < row.count)
@@ -35,7 +35,7 @@ DEVICE Range guess_from_row(const Arguments& args, Scores row, Span& span) {
 // The best of every `blockDim.x`-th four, from the thread's own on, place by place. From `first_spaced` on,
 // every other four is passed over.
 template <bool SPACED> DEVICE float4 strided_maxima(const float4* fours, int count, int first_spaced) {
-  const float nan = __int_as_float(NOT_A_NUMBER);
+  const float nan = not_a_number();
   float4 most = {nan, nan, nan, nan};
 #pragma unroll 1
   for (int first = threadIdx.x; first < count; first += SAMPLED_AT_ONCE * blockDim.x) {

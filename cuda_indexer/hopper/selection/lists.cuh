@@ -28,7 +28,7 @@ struct Progress {
 // Comes before a sweep that lists, and after a barrier.
 DEVICE void prepare_lists() {
   if (threadIdx.x < LIST_BINS) shared().bins[threadIdx.x] = 0;
-  if (threadIdx.x < FEW) shared().posted_few[threadIdx.x] = __int_as_float(NOT_A_NUMBER);
+  if (threadIdx.x < FEW) shared().posted_few[threadIdx.x] = not_a_number();
   if (threadIdx.x == 0) shared().few_count = 0;
 }
 
@@ -36,7 +36,7 @@ DEVICE void prepare_lists() {
 DEVICE Progress rank_few(Scores few, int above, int earlier, int topk) {
   static_assert(FEW == 2 * 32);
   const int lane = lane_index();
-  const float nan = __int_as_float(NOT_A_NUMBER);
+  const float nan = not_a_number();
   const float one = lane < few.count ? few.values[lane] : nan,
               other = lane + 32 < few.count ? few.values[lane + 32] : nan;
 #pragma unroll 1

@@ -79,7 +79,7 @@ template <bool WITH_SCORES> DEVICE void write_listed(const Arguments& args, cons
     carried_positions[kept.before + i] = shared().columns[i], carry(kept.before + i, shared().values[i]);
 #pragma unroll 1
   for (int i = kept.total + threadIdx.x; i < args.depth && blockIdx.y == 0; i += blockDim.x)
-    carry(i, __int_as_float(NOT_A_NUMBER));
+    carry(i, not_a_number());
 }
 
 }  // namespace selection

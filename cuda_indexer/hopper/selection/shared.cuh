@@ -14,6 +14,8 @@ constexpr int FEW = 64;          // scores that are ranked by comparing each wit
 constexpr int STALE_SCORES = 3;  // that may be read past a row's end
 constexpr int INFINITE = 0x7F800000, NOT_A_NUMBER = 0x7FC00000;
 
+DEVICE float not_a_number() { return __int_as_float(NOT_A_NUMBER); }
+
 // Scores that start on 16 bytes, and may be read up to the next 16.
 struct Scores {
   const float* values;
@@ -106,7 +108,7 @@ struct Span {
     const auto load_lines = [&](bool whole) {
 #pragma unroll
       for (int line = 0; line < 8; ++line) {
-        const float nan = __int_as_float(NOT_A_NUMBER);
+        const float nan = not_a_number();
         float4 four = {nan, nan, nan, nan};
         if (whole || 32 * line < scores.count - lane_start(first)) four = source[8 * line];
         values[4 * line] = four.x, values[4 * line + 1] = four.y;
@@ -124,7 +126,7 @@ struct Span {
     const float4* source = reinterpret_cast<const float4*>(opaque(scores.values + lane_start(first)));
 #pragma unroll
     for (int line = 0; line < 8; ++line) {
-      const float nan = __int_as_float(NOT_A_NUMBER);
+      const float nan = not_a_number();
       float4 four = {nan, nan, nan, nan};
       if (wanted >> line & 1) four = source[8 * line];
       values[4 * line] = four.x, values[4 * line + 1] = four.y;
@@ -136,7 +138,7 @@ struct Span {
     const int left = scores.count - lane_start(first);
 #pragma unroll
     for (int i = 0; i < 32; ++i)
-      if (i % 4 && i / 4 * 32 + i % 4 >= left) values[i] = __int_as_float(NOT_A_NUMBER);
+      if (i % 4 && i / 4 * 32 + i % 4 >= left) values[i] = not_a_number();
   }
 
   // Lane i receives a bit for each score of line i.

@@ -39,8 +39,7 @@ template <bool WITH_MAXIMA> struct Writer {
   DEVICE void finish(const float4 (&runs)[2], int seen) {
     float summary = has_second_run() ? runs[1].x : runs[0].x;
     if (WITH_MAXIMA) {
-      const auto best = [](float4 run) { return fmaxf(fmaxf(run.x, run.y), fmaxf(run.z, run.w)); };
-      const float one = best(runs[0]), other = best(runs[1]);
+      const float one = greatest(runs[0]), other = greatest(runs[1]);
       float most = fmaxf(has_second_run() ? other : one, __shfl_xor_sync(ALL_LANES, has_second_run() ? one : other, 4));
       most = fmaxf(most, __shfl_xor_sync(ALL_LANES, most, 8));
       if (has_maximum()) summary = most;
