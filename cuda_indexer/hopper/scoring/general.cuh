@@ -23,9 +23,10 @@ template <bool SHARES, bool WITH_MAXIMA> DEVICE void run(const Arguments& args) 
     shared().filled[threadIdx.x].init(2 * 32 * LOADER_WARPS);  // each thread, and its copies
     shared().emptied[threadIdx.x].init(32 * SCORER_WARPS);
   }
-  pdl_wait_and_trigger();
+  if (!SHARES) pdl_wait_and_trigger();
   prefetch_table(args);
   cost_groups(args);
+  if (SHARES) pdl_wait_and_trigger();  // the plan is older than prepare_shares, which has waited for it
   __syncthreads();
   const int warp = warp_index();
   if (warp >= SCORER_WARPS) {

@@ -4,7 +4,7 @@
 
 #include "include/ptx/base.cuh"
 
-// Each kernel calls this before it touches global memory.
+// Each kernel calls this before it writes global memory, or reads what the kernel ahead may write.
 DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Lets the next kernel start. It comes after the wait, so that kernel can read at once what preceded this one.

@@ -118,10 +118,11 @@ template <bool SHARES> DEVICE void send_round(const Arguments& args, Ring& ring,
   const bool in_round = lane_index() < ROUND_GROUPS && (group + lane_index()) * GROUP_ROWS < args.rows;
   const int total = warp_sum(in_round ? shared().group_costs[group + lane_index()] : 0);
   // A round that has some for every block evens out what the earlier ones rounded.
-  const int earlier = total >= 2 * gridDim.x ? dealt : 0;
+  const bool evens_out = total >= 2 * gridDim.x;
+  const int earlier = evens_out ? dealt : 0;
   const auto start = [&](int block) { return share_start(earlier + total, block) - share_start(earlier, block); };
   int from = start(blockIdx.x), to = start(blockIdx.x + 1);  // both count from the row that the search has reached
-  if (total >= 2 * gridDim.x) dealt = (dealt + total) % gridDim.x;
+  if (evens_out) dealt = (dealt + total) % gridDim.x;
   if (from == to) return;
   for (int cost; (cost = shared().group_costs[group]) <= from; ++group) from -= cost, to -= cost;
   for (int row = group * GROUP_ROWS, open_row = row; to > 0 && row < args.rows; row += 32) {
