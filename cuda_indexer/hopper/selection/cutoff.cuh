@@ -13,9 +13,9 @@ namespace selection {
 
 constexpr int THREAD_BINS = BINS / LEAST_THREADS;
 
-DEVICE void clear_bins() {
+DEVICE void clear_bins(int* bins) {
   if (threadIdx.x >= BINS / THREAD_BINS) return;
-  int4* own = reinterpret_cast<int4*>(shared().bins) + threadIdx.x;
+  int4* own = reinterpret_cast<int4*>(bins) + threadIdx.x;
   own[0] = own[BINS / 8] = {};
 }
 
@@ -28,11 +28,11 @@ DEVICE void add_bins(int (&counts)[THREAD_BINS], const int* bins) {
 }
 
 // The bins of two ranks, counted from 1 at the best, in the sum of the blocks' histograms.
-DEVICE Range find_bins(int first_rank, int last_rank, int blocks) {
+DEVICE Range find_bins(const int* bins, int first_rank, int last_rank, int blocks) {
   __syncthreads();
   const int lowest = BINS - THREAD_BINS * int(threadIdx.x + 1);
   int counts[THREAD_BINS] = {}, own = 0;
-  if (lowest >= 0) add_bins(counts, shared().bins + lowest);
+  if (lowest >= 0) add_bins(counts, bins + lowest);
 #pragma unroll
   for (int count : counts) own += count;
   if (blocks > 1) {
@@ -50,17 +50,18 @@ DEVICE Range find_bins(int first_rank, int last_rank, int blocks) {
   if (prefix.before < last && prefix.before + own >= first) {
 #pragma unroll
     for (int other = 1; other < MOST_BLOCKS; ++other)
-      if (other < blocks && own) add_bins(counts, map_shared_rank(shared().bins + lowest, blockIdx.y ^ other));
-    int through = prefix.before, top = lowest + THREAD_BINS - 1, bottom = lowest, above = through,
-        reached = through + own;
+      if (other < blocks && own) add_bins(counts, map_shared_rank(bins + lowest, blockIdx.y ^ other));
+    // A count short of a rank gives a negative difference. As an unsigned number, that exceeds all the others.
+    int through = prefix.before, high = lowest + THREAD_BINS - 1, low = high;
+    uint32_t short_of_first = through - first, past_last = through + own - last;
 #pragma unroll
     for (int i = THREAD_BINS - 1; i > 0; --i) {
       through += counts[i];
-      if (through < first) --top, above = through;
-      if (through >= last) ++bottom, reached = min(reached, through);
+      high += (through - first) >> 31, short_of_first = max(short_of_first, uint32_t(through - first));
+      low += (through - last) >> 31, past_last = min(past_last, uint32_t(through - last));
     }
-    if (prefix.before < first) found.high = top, found.above = above;
-    if (prefix.before + own >= last) found.low = bottom, found.inside = reached;
+    if (prefix.before < first) found.high = high, found.above = first + short_of_first;
+    if (prefix.before + own >= last) found.low = low, found.inside = last + past_last;
   }
   sync(blocks);
   return prefix.total ? Range{found.low, found.high, found.above, found.inside - found.above} : Range{0, 0, 0, 0};
@@ -93,13 +94,13 @@ DEVICE Range narrow(Range range, int blocks, int topk, int enough, CountScores c
     const int shift = max(32 - __clz(width) - BIN_BITS, 0);
     Gaps& posted = shared().gaps[level % 2];  // another block may still read the last level's
     if (threadIdx.x == 0) posted = {width, width};
-    clear_bins();
+    clear_bins(shared().bins);
     __syncthreads();
     OrdinalCounter counter = {range.low, width, shift};
     count_scores(counter);
     Gaps gaps = least_in_warp(counter.gaps);
     if (lane_index() == 0) atomicMin(&posted.low, gaps.low), atomicMin(&posted.high, gaps.high);
-    const Range bin = find_bins(topk - range.above, topk - range.above, blocks);
+    const Range bin = find_bins(shared().bins, topk - range.above, topk - range.above, blocks);
     if (bin.inside == 0) return {range.low, range.high, range.above, 0};
 
     gaps = least_in_warp(blocks > 1 ? *map_shared_rank(&posted, lane_index() & (blocks - 1)) : posted);
@@ -133,9 +134,9 @@ template <int COUNT> struct Ruler {
   }
 };
 
-// Clears the bins, and lays them over the range of four scores from each thread, but for NaN.
+// Clears the guess's bins, and lays them over the range of four scores from each thread, but for NaN.
 DEVICE Ruler<BINS> lay_bins(float4 scores) {
-  clear_bins();
+  clear_bins(shared().guess_bins);
   const float least = fminf(fminf(fminf(scores.x, scores.y), fminf(scores.z, scores.w)), from_ordinal(INFINITE));
   const float most = fmaxf(greatest(scores), from_ordinal(-INFINITE));
   const int low = __reduce_min_sync(ALL_LANES, to_ordinal(least)),

@@ -25,9 +25,9 @@ DEVICE Range guess_from_row(const Arguments& args, Scores row, Span& span) {
   const auto ruler = lay_bins(some);
   if (first < row.count) {
 #pragma unroll
-    for (float value : span.values) atomicAdd(&shared().bins[ruler.bin(value)], 1);
+    for (float value : span.values) atomicAdd(&shared().guess_bins[ruler.bin(value)], 1);
   }
-  Range range = ruler.ordinals(find_bins(args.topk, args.topk + STALE_SCORES, 1));
+  Range range = ruler.ordinals(find_bins(shared().guess_bins, args.topk, args.topk + STALE_SCORES, 1));
   range.inside = min(range.inside, row.count - range.above);  // the lowest bin has the spans' NaN too
   return range;
 }
@@ -70,9 +70,9 @@ template <bool BY_MAXIMA> DEVICE Range guess_from_sample(const Arguments& args, 
   if (threadIdx.x < fours) {
     const float values[4] = {most.x, most.y, most.z, most.w};
 #pragma unroll
-    for (float value : values) atomicAdd(&shared().bins[ruler.bin(value)], 1);
+    for (float value : values) atomicAdd(&shared().guess_bins[ruler.bin(value)], 1);
   }
-  Range range = ruler.ordinals(find_bins(max(first_rank, 1), last_rank, 1));
+  Range range = ruler.ordinals(find_bins(shared().guess_bins, max(first_rank, 1), last_rank, 1));
   if (first_rank == 0) range.high = INFINITE;
   range.inside *= SAMPLE_STRIDE;
   return range;

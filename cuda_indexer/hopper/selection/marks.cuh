@@ -87,15 +87,20 @@ DEVICE void sweep(Span& span, Scores scores, Range range, Inside treatment, Maxi
 DEVICE void mark(uint32_t column) { atomicOr(&bitmap()[column / 32], 1u << column % 32); }
 
 DEVICE void mark_listed(float cutoff) {
-  visit_list([&](int i, float value) {
-    const uint32_t column = shared().columns[i];
-    atomicOr(&bitmap()[column / 32], uint32_t(value >= cutoff) << column % 32);
+  visit_list_by_fours([&](int first, const float (&scores)[4]) {
+    const int4 four = *reinterpret_cast<const int4*>(shared().columns + first);
+    const int columns[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const bool wins = scores[i] >= cutoff;  // the others mark nothing, in a word that is sure to exist
+      atomicOr(&bitmap()[uint32_t(wins ? columns[i] : four.x) / 32], uint32_t(wins) << uint32_t(columns[i]) % 32);
+    }
   });
 }
 
 // Marks the listed scores above `cutoff`. Those that equal it are counted into `span_ties()`, and their total returned.
 DEVICE int mark_listed_but_ties(float cutoff) {
-  clear_bins();
+  clear_bins(span_ties());
   if (threadIdx.x == 0) shared().few_count = 0;
   __syncthreads();
   visit_list([&](int i, float value) {

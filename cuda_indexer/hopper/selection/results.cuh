@@ -53,7 +53,6 @@ template <bool WITH_SCORES> DEVICE void write_listed(const Arguments& args, cons
     return column < part.carried ? carried_positions[column] : args.first_key + column - part.carried;
   };
   if (part.in_last_window) {
-    if (part.blocks > 1) cluster_arrive();
     if (part.carried) write_positions(args, kept.before, kept.before + count, position);
     else
       write_positions(args, kept.before, kept.before + count, [&](int i) { return part.start + shared().columns[i]; });
@@ -62,13 +61,12 @@ template <bool WITH_SCORES> DEVICE void write_listed(const Arguments& args, cons
       write_scores(args, kept.before, kept.before + count, [&](int i) { return part.own.values[shared().columns[i]]; });
       if (blockIdx.y == 0) pad_scores(args, kept.total);
     }
-    if (part.blocks > 1) cluster_wait();  // no block may leave while another reads its memory
     return;
   }
 #pragma unroll 1
   for (int i = threadIdx.x; i < count; i += blockDim.x)
     shared().values[i] = part.own.values[shared().columns[i]], shared().columns[i] = position(i);
-  sync(part.blocks);  // nor overwrite what is carried
+  sync(part.blocks);  // no block may overwrite what is carried while another reads it
   const auto carry = [&](int place, float score) {
     carried_scores[place] = score;
     if (args.sample_start && place % SAMPLE_STRIDE == 0)
@@ -78,8 +76,7 @@ template <bool WITH_SCORES> DEVICE void write_listed(const Arguments& args, cons
   for (int i = threadIdx.x; i < count; i += blockDim.x)
     carried_positions[kept.before + i] = shared().columns[i], carry(kept.before + i, shared().values[i]);
 #pragma unroll 1
-  for (int i = kept.total + threadIdx.x; i < args.depth && blockIdx.y == 0; i += blockDim.x)
-    carry(i, not_a_number());
+  for (int i = kept.total + threadIdx.x; i < args.depth && blockIdx.y == 0; i += blockDim.x) carry(i, not_a_number());
 }
 
 }  // namespace selection

@@ -30,11 +30,9 @@ DEVICE Maxima scorers_maxima(const Arguments& args, const Part& part) {
 }
 
 template <bool HELD, bool BY_MAXIMA> DEVICE Progress search_by_guess(const Arguments& args, const Part& part) {
-  if (threadIdx.x == 0) shared().tally = {};
   Span span;
   const Range range = HELD ? guess_from_row(args, part.row, span) : guess_from_sample<BY_MAXIMA>(args, part, span);
   if (range.inside > (HELD ? SHORT_LIST : LONG_LIST)) return {};
-  prepare_lists();
   sweep<HELD, BY_MAXIMA>(span, part.own, range, Inside::LISTED, scorers_maxima(args, part));
   return find_in_lists(range, part.blocks, args.topk);
 }
@@ -72,6 +70,7 @@ template <bool WITH_SCORES> DEVICE_CALL void finish_by_radix(const Arguments& ar
   const int count = list_marked(part.own.count);
   __syncthreads();
   write_listed<WITH_SCORES>(args, part, count, prefix_in_cluster(shared().kept, count, part.blocks));
+  if (part.blocks > 1) cluster_sync();  // no block may leave while another reads its memory
 }
 
 // A row that is HELD in one block's registers gets code of its own, which is half as long.
@@ -91,6 +90,9 @@ template <bool WITH_SCORES, bool BY_MAXIMA = false> DEVICE void select(const Arg
   // After a scorer, which has itself waited for whatever came before, only the scores are still to come.
   if (args.stop_key <= args.topk || args.visible_is_new) pdl_wait_and_trigger();
   const int seen = args.visible[own_row()];
+  if (gridDim.y > 1) prepare_exchanges();
+  prepare_lists();
+  if (gridDim.y > 1) cluster_wait();
   if (seen <= max(args.topk, args.first_key)) {  // or it ended in an earlier window
     pdl_wait_and_trigger();
     if (blockIdx.y == 0 && (WITH_SCORES || args.first_key == 0)) write_short_row<WITH_SCORES>(args, seen);

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "include/ptx/async_copy.cuh"
 #include "include/ptx/cluster.cuh"
 #include "include/ptx/thread.cuh"
 #include "include/warps.cuh"
@@ -9,7 +10,7 @@
 
 namespace selection {
 
-constexpr int BIN_BITS = 11, BINS = 1 << BIN_BITS;
+constexpr int BIN_BITS = 11, BINS = 1 << BIN_BITS, LIST_BINS = LEAST_THREADS;
 constexpr int FEW = 64;          // scores that are ranked by comparing each with each
 constexpr int STALE_SCORES = 3;  // that may be read past a row's end
 constexpr int INFINITE = 0x7F800000, NOT_A_NUMBER = 0x7FC00000;
@@ -47,22 +48,32 @@ struct alignas(8) Gaps {
   uint32_t low, high;
 };
 
-struct Tally {
+struct alignas(8) Tally {
   int above, inside;
 };
 
-// A bitmap follows it.
+// A bitmap follows it. Scores that belong in no bin of a histogram are counted past its end, which spares a branch.
 struct alignas(16) Shared {
-  int bins[BINS + 4];  // scores out of range are counted past the end, which spares a branch
+  union {
+    int received_bins[MOST_BLOCKS][LIST_BINS];  // which may arrive while this block still guesses
+    int bins[BINS + 4];                         // once a guess has failed
+  };
   float values[LIST];
-  int columns[LIST];
-  float few[FEW], posted_few[FEW];  // the row's, and the block's own among NaN
-  int posted_sums[LEAST_THREADS];   // of each thread's bins
+  union {
+    int guess_bins[BINS];
+    int columns[LIST];
+  };
+  union {
+    int list_bins[LIST_BINS + 4];
+    int posted_sums[LEAST_THREADS];  // of each thread's `bins`
+  };
+  float few[FEW];
   int warp_sums[32], warp_lows[32], warp_highs[32];
   Range found;
   Gaps gaps[2];
-  Tally tally;
-  int earlier_few, few_count, tied, kept;
+  Tally tally, received_tallies[MOST_BLOCKS];
+  Mbarrier bins_received, few_received;
+  int few_count, tied, kept;
 };
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
@@ -88,12 +99,27 @@ DEVICE Prefix prefix_in_cluster(int& mailbox, int value, int blocks) {
   return prefix_at(lane_index() < blocks ? *map_shared_rank(&mailbox, lane_index()) : 0, blockIdx.y);
 }
 
-// The block calls `use(i, score)` for the scores that it listed.
-template <class Use> DEVICE void visit_list(Use use) {
+// The block calls `use(first, scores)` for each four that it listed. NaN fills up the last.
+template <class Use> DEVICE void visit_list_by_fours(Use use) {
   const int count = min(shared().tally.inside, LIST);
 #pragma unroll 1
-  for (int i = threadIdx.x; i < count; i += blockDim.x) use(i, shared().values[i]);
+  for (int first = 4 * threadIdx.x; first < count; first += 4 * blockDim.x) {
+    const float4 four = *reinterpret_cast<const float4*>(shared().values + first);
+    float scores[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+    for (int i = 1; i < 4; ++i)
+      if (i >= count - first) scores[i] = not_a_number();
+    use(first, scores);
+  }
   __syncwarp();  // or a cluster's barrier takes its slow way
+}
+
+// The block calls `use(i, score)` for the scores that it listed, and for some NaN.
+template <class Use> DEVICE void visit_list(Use use) {
+  visit_list_by_fours([&](int first, const float (&scores)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) use(first + i, scores[i]);
+  });
 }
 
 // SPAN scores in a warp's registers. Eight lanes hold eight lines of 32, each lane four scores of each line.

@@ -356,7 +356,10 @@ struct Mbarrier {
     if (++arrived == expected) arrived = 0, parity ^= 1;
   }
   void arrive_after_cp_async() { emulation::finish_copies(), arrive(); }
-  void arrive_expect_tx(int bytes) { awaited_bytes = bytes; }
+  void arrive_expect_tx(int bytes) { count_bytes(-bytes); }
+  void count_bytes(int bytes) {  // which may come before they are expected
+    if ((awaited_bytes -= bytes) == 0) arrive();
+  }
   void wait(int phase) {
     emulation::wait_while(&parity, phase);
     emulation::finish_copies(emulation::streams[this]);
@@ -372,7 +375,15 @@ inline void cp_async_bulk_evict_first(void* target, const void* source, int byte
   if ((uintptr_t(target) | uintptr_t(source) | bytes) % 16) __builtin_trap();
   std::memset(target, 0x7B, bytes);
   emulation::streams[&barrier].push_back({target, source, bytes});
-  if ((barrier.awaited_bytes -= bytes) == 0) barrier.arrive();
+  barrier.count_bytes(bytes);
+}
+
+inline void fence_mbarrier_init() {}
+template <class T> void send_to_rank(int rank, void* target, T value, Mbarrier& barrier) {
+  Mbarrier& theirs = *const_cast<Mbarrier*>(map_shared_rank(&barrier, rank));
+  if (theirs.expected != 1) __builtin_trap();  // their block has not begun, or has ended
+  *const_cast<T*>(map_shared_rank(static_cast<T*>(target), rank)) = value;
+  theirs.count_bytes(sizeof value);
 }
 
 inline void prefetch_map(const TensorMap&) {}

@@ -58,8 +58,8 @@ DEVICE void cp_async_bulk_evict_first(void* target, const void* source, int byte
       : "memory");
 }
 
-// The same for a map's box of 128-byte rows, from `row` of `page` on. Row r lands with its 16-byte chunk i at i ^ (r %
-// 8).
+// The same for a map's box of 128-byte rows, from `row` of `page` on.
+// Row r lands with its 16-byte chunk i at i ^ (r % 8).
 DEVICE void cp_async_box_evict_first(void* target, const TensorMap& map, int page, int row, Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
