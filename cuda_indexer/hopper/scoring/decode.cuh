@@ -20,8 +20,8 @@
 namespace scoring::decode {
 
 constexpr int MOST_WARPS = MOST_DECODE_THREADS / 32;
-constexpr int DEPTH = 2;         // of a warp's ring; a deeper one only lengthens the memory's queues
-constexpr int LAUNCH_STEPS = 2;  // selection takes this long to start
+constexpr int DEPTH = 2;          // of a warp's ring; a deeper one only lengthens the memory's queues
+constexpr int LAUNCH_KEYS = 768;  // selection takes as long to start as a block takes for these
 static_assert(WARP_KEYS == 2 * PAGE_RUN && PAGE_RUN == 16, "a run is a warp's part of a matrix");
 
 struct alignas(16) Token {
@@ -180,7 +180,7 @@ DEVICE void score_rows(const Arguments& args, const Job& job, const int* rows, i
     const int key = first_key + step * args.step_keys + Keys::first_own(), to_sample = distance_to_sample(args, key);
     score_tile(keys, key, to_sample, 0);
     fetch(step + DEPTH);  // no sooner: a copy can overtake reads whose results have not been used
-    if (is_last && step + LAUNCH_STEPS >= job.steps) pdl_trigger();
+    if (is_last && (job.steps - step) * args.step_keys <= LAUNCH_KEYS) pdl_trigger();
 #pragma unroll 1
     for (int tile = 1; tile * TILE_TOKENS < count; ++tile) score_tile(keys, key, to_sample, tile);
   }

@@ -230,9 +230,16 @@ def selection_layout_bytes():
 def test_every_selection_grid_fits(selection_layout_bytes, rows, keys, only_decodes):
     grid = grids.choose_grid(rows, keys, only_decodes, 132, lambda grid: 132 * K // (grid[1] * grid[2]))
     _, blocks, threads, more_shared = grid
-    assert blocks <= threads // 32  # a warp fetches each block's few
+    assert blocks <= threads // 32  # a warp sends to each block
     assert selection_layout_bytes + more_shared <= build.MOST_SHARED_BYTES
     assert 8 * more_shared >= max(keys / blocks, min(keys, 32 * threads))
+
+
+@given(rows=st.integers(1, 132), keys=st.integers(0, grids.LONG_DECODE_PART))
+def test_few_decodes_blocks_cannot_share_a_multiprocessor(selection_layout_bytes, rows, keys):
+    grid = grids.choose_grid(rows, keys, True, 132, lambda grid: 132 // grid.blocks)
+    assert rows * grid.blocks <= 132
+    assert 2 * (selection_layout_bytes + grid.more_shared_bytes) > build.MOST_SHARED_BYTES
 
 
 @pytest.mark.parametrize("heads", scoring.HEAD_COUNTS)
