@@ -41,9 +41,16 @@ class Ranking(ABC):
     sample_start: int = 0  # from a row's first score to its sample, if selection reads one
 
     @abstractmethod
-    def select(self, visible: torch.Tensor, first_key: int, out: torch.Tensor, scores_out: torch.Tensor | None) -> None:
+    def select(
+        self,
+        visible: torch.Tensor,
+        first_key: int,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
+        visible_is_new: bool = True,
+    ) -> None:
         """Takes in one window. Call it on each in order. It writes the first k columns of the chunk's rows, with
-        which the tensors begin."""
+        which the tensors begin. `visible` is new unless a scorer was launched after it was written."""
 
 
 class Space(NamedTuple):

@@ -15,6 +15,9 @@ from dsa_indexer.checks import FP8
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
+Launcher = Callable[..., None]
+"""Takes a grid, and then a kernel's arguments but for its constants."""
+
 _kernels: list[Any] = []
 _other_kernels: set[Hashable] = set()
 
@@ -29,16 +32,24 @@ class Kernel:
         arguments = [each for each in parameters if each.name not in self._constants]
         self._pointers = [place for place, each in enumerate(arguments) if each.annotation is tl.tensor]
         self._aligned = [place for place, each in enumerate(arguments) if each.name in aligned]
-        self._variants: dict[Hashable, Any] = {}
+        self._variants: dict[Hashable, dict[Hashable, Any]] = {}  # by their constants, and then by their traits
         self.jit = triton.jit(function, do_not_specialize=[each.name for each in arguments if each.name not in aligned])
         _kernels.append(self.jit)
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return functools.partial(self._launch_through_triton if INTERPRETED else self._launch, grid)
+        return lambda *arguments, **constants: self.with_constants(**constants)(grid, *arguments)
 
-    def _launch(self, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    def with_constants(self, **constants: Any) -> Launcher:
+        """For a kernel that every layer launches, since passing and comparing constants is much of a launch."""
+        if INTERPRETED:
+            return functools.partial(self._launch_through_triton, constants)
+        return functools.partial(self._launch, self._variants.setdefault(tuple(constants.values()), {}), constants)
+
+    def _launch(
+        self, variants: dict[Hashable, Any], constants: dict[str, Any], grid: tuple[int, ...], *arguments: Any
+    ) -> None:
         values, device = [*arguments], torch._C._cuda_getDevice()
-        traits = [device, *constants.values()]
+        traits = [device]
         for place in self._pointers:
             if (tensor := values[place]) is not None:
                 values[place], tensor = tensor.data_ptr(), tensor.dtype
@@ -46,15 +57,15 @@ class Kernel:
         for place in self._aligned:
             value = values[place] or 0
             traits.append(1 if value == 1 else 0 if value % 16 else 16)
-        if (known := self._variants.get(key := tuple(traits))) is None:
-            variant = self._launch_through_triton(grid, *arguments, **constants)
+        if (known := variants.get(key := tuple(traits))) is None:
+            variant = self._launch_through_triton(constants, grid, *arguments)
             handles = variant.function, variant.packed_metadata, None, None, None  # the last three are for hooks
-            self._variants[key] = variant.run, handles, [constants[name] for name in self._constants]
+            variants[key] = variant.run, handles, [constants[name] for name in self._constants]
         else:
             run, handles, ordered_constants = known
             run(*(*grid, 1, 1)[:3], torch._C._cuda_getCurrentRawStream(device), *handles, *values, *ordered_constants)
 
-    def _launch_through_triton(self, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> Any:
+    def _launch_through_triton(self, constants: dict[str, Any], grid: tuple[int, ...], *arguments: Any) -> Any:
         """Triton refuses FP8 pointers on GPUs without FP8."""
         as_bytes = (each.view(torch.uint8) if getattr(each, "dtype", None) == FP8 else each for each in arguments)
         return self.jit[grid](*as_bytes, **constants)

@@ -62,7 +62,8 @@ class TritonPipeline(Pipeline[Selector]):
         with launching(self.device):
             for launch, space, keys in self.score_windows(launches, step, unscored):
                 first = launch.first_row
-                space.keys.select(from_row(first, step.visible), keys.start, *results_from_row(first, out, scores_out))
+                visible, results = from_row(first, step.visible), results_from_row(first, out, scores_out)
+                space.keys.select(visible, keys.start, *results, visible_is_new=launch.keys <= unscored)
         pad_results(launches, out, scores_out)
 
     def scores(self, launches: Iterable[Launch], step: Operands, out: torch.Tensor) -> None:

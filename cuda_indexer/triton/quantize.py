@@ -18,7 +18,7 @@ VECTORS_PER_PROGRAM = 256 if INTERPRETED else 16  # the interpreter's cost is pe
 class TritonQuantizer:
     def __init__(self, config: IndexerConfig, native_fp8: bool) -> None:
         self._heads, self._page_keys = config.num_heads, config.page_keys
-        self._constants = {
+        constants = {
             "DIM": config.head_dim,
             "DIM_PADDED": pow2_ceil(config.head_dim),
             "VECTORS": VECTORS_PER_PROGRAM,
@@ -26,11 +26,13 @@ class TritonQuantizer:
             "NATIVE": native_fp8,
         }
         page = {"PAGE": config.page_keys, "EXPONENT_BYTES": config.key_format.exponent_bytes}
-        self._store_constants = page | self._constants
+        self._store = _store_kernel.with_constants(**page, **constants)
+        self._quantize_queries = _query_kernel.with_constants(**constants)
 
     def store(self, k: torch.Tensor, slots: torch.Tensor, keys: torch.Tensor, scales: torch.Tensor | None) -> None:
         rows = k.shape[0]
-        _store_kernel[(ceil_div(rows, VECTORS_PER_PROGRAM),)](
+        self._store(
+            (ceil_div(rows, VECTORS_PER_PROGRAM),),
             k,
             *k.stride(),
             rows,
@@ -40,7 +42,6 @@ class TritonQuantizer:
             keys.stride(0),
             scales,
             0 if scales is None else scales.stride(0),
-            **self._store_constants,
         )
 
     def queries(
@@ -48,7 +49,8 @@ class TritonQuantizer:
     ) -> None:
         """Writes contiguous queries in the cache's format, and FP32 weights with the queries' scales folded in."""
         vectors = rows * self._heads
-        _query_kernel[(ceil_div(vectors, VECTORS_PER_PROGRAM),)](
+        self._quantize_queries(
+            (ceil_div(vectors, VECTORS_PER_PROGRAM),),
             q,
             *q.stride(),
             weights,
@@ -57,7 +59,6 @@ class TritonQuantizer:
             self._heads,
             q_out,
             weights_out,
-            **self._constants,
         )
 
 

@@ -26,15 +26,17 @@ def keep_best(
     k: tl.tensor,
     slack: tl.tensor,
     floor: tl.tensor,
+    most: tl.tensor,
     columns_out: tl.tensor,
     DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Writes the columns of the best k scores that reach `floor`, ascending; the lowest win among equals.
 
     It may keep up to `slack` fewer, and then it leaves out only scores below all of those. `size` bounds the number of
-    scores. Returns how many were kept and a value that they all reach. Their columns can be read at once.
+    scores, and `most` is the greatest. Returns how many were kept and a value that they all reach. Their columns can be
+    read at once.
     """
-    low, high, at_low, at_high = _close_in(scores, size, k, slack, floor)
+    low, high, at_low, at_high = _close_in(scores, size, k, slack, floor, most)
     if (at_low > k) & (at_high >= k - slack):
         low, at_low = high, at_high
     kept = _pack(scores >= _from_ordinal(low))
@@ -51,7 +53,7 @@ def keep_best(
 
 @triton.jit
 def _close_in(
-    scores: tl.tensor, size: tl.tensor, k: tl.tensor, slack: tl.tensor, floor: tl.tensor
+    scores: tl.tensor, size: tl.tensor, k: tl.tensor, slack: tl.tensor, floor: tl.tensor, most: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Narrows [low, high) around the k-th best, and returns it with how many scores reach each end. It stops when k
     reach `low`, or within `slack` of k reach `high`, or the range holds a single value.
@@ -60,7 +62,6 @@ def _close_in(
     about four rounds. The last ranks are stepped over. If either stalls, bisection of the floats' ordinals takes over,
     and ends within 32 more rounds.
     """
-    most = tl.max(scores)
     least, above_most, at_low, at_high = _guess(scores, size, k, slack, floor, most)
     low, high = _to_ordinal(least), _to_ordinal(above_most) + tl.where(at_high == 0, 1, 0)
     rounds = 0

@@ -19,6 +19,9 @@ from dsa_indexer.intmath import ceil_div, pow2_ceil
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 PROGRAMS_PER_MULTIPROCESSOR = 32  # enough that the last wave is a small share
+PROGRAMS_AT_ONCE = 4  # on a multiprocessor
+# Of keys, for a program. A launch takes short spans only while they leave it a single wave.
+SHORT_SPAN, LONG_SPAN = 256, 1024
 
 
 def scoring_constants(config: IndexerConfig, target: Target) -> dict[str, Any]:
@@ -54,13 +57,15 @@ class TritonScorer:
     """Scores either the rows of decoding requests or the others, and passes over the rest."""
 
     def __init__(self, config: IndexerConfig, target: Target, decoding: bool) -> None:
-        self._constants = scoring_constants(config, target) | dependent_launch(target.has_dependent_launch)
-        self._constants["STAGES"] = self._constants.pop("num_stages")
+        constants = scoring_constants(config, target) | dependent_launch(target.has_dependent_launch)
+        constants["STAGES"] = constants.pop("num_stages")
         if decoding:
-            self._constants["TOKENS"] = min(self._constants["TOKENS"], pow2_ceil(decode_tokens(config)))
-        self.tokens: int = self._constants["TOKENS"]
-        self._decoding = decoding
-        self._least_span = max(self._constants["BLOCK"], 256 if decoding else 512)
+            constants["TOKENS"] = min(constants["TOKENS"], pow2_ceil(decode_tokens(config)))
+        self.tokens: int = constants["TOKENS"]
+        self._decoding = int(decoding)
+        self._short_span, long_span = (max(constants["BLOCK"], span) for span in (SHORT_SPAN, LONG_SPAN))
+        self._launch = _score_kernel.with_constants(**constants, SHORT_SPAN=self._short_span, LONG_SPAN=long_span)
+        self._wave = PROGRAMS_AT_ONCE * target.multiprocessors
         self._programs = PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors
 
     def score(
@@ -78,13 +83,15 @@ class TritonScorer:
         `queries`, `rows` and `out` count from the step's `first_row`.
         """
         tiles = ceil_div(len(rows), self.tokens)
-        splits = min(ceil_div(self._programs, tiles), ceil_div(len(keys), self._least_span))
-        _score_kernel[(tiles, splits)](
+        wave_splits = max(self._wave // tiles, 1)
+        wanted = max(min(wave_splits, ceil_div(len(keys), self._short_span)), ceil_div(len(keys), LONG_SPAN))
+        self._launch(
+            (tiles, min(ceil_div(self._programs, tiles), wanted)),
             *queries,
             from_row(first_row, step.request_ids),
             from_row(first_row, step.visible),
             from_row(first_row, step.decoding),
-            int(self._decoding),
+            self._decoding,
             *cache_arguments(step),
             out,
             out.stride(0),
@@ -93,8 +100,7 @@ class TritonScorer:
             keys.start,
             keys.stop,
             unscored,
-            self._least_span,
-            **self._constants,
+            wave_splits,
         )
 
 
@@ -163,7 +169,7 @@ def _score_kernel(
     first_key: tl.int32,
     stop_key: tl.int32,
     unscored: tl.int32,
-    least_span: tl.int32,
+    wave_splits: tl.int32,
     HEADS: tl.constexpr,
     HEADS_PADDED: tl.constexpr,
     DIM: tl.constexpr,
@@ -174,6 +180,8 @@ def _score_kernel(
     NATIVE: tl.constexpr,
     EXPONENT_BYTES: tl.constexpr,
     STAGES: tl.constexpr,
+    SHORT_SPAN: tl.constexpr,
+    LONG_SPAN: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     follow(DEPENDENT)
@@ -183,6 +191,9 @@ def _score_kernel(
     seen = tl.load(visible + row, row < stop_row, 0)
     mine = tl.load(decoding + row, row < stop_row, 0) == wants_decoding
     ends = tl.where(mine & (seen > unscored), tl.minimum(seen, stop_key), 0)
+    # The rows' own lengths set the split, so a launch sized for a long bound does no more work on short rows.
+    least_span = tl.cdiv(tl.max(ends) - first_key, wave_splits * BLOCK) * BLOCK
+    least_span = tl.minimum(tl.maximum(least_span, SHORT_SPAN), LONG_SPAN)
     nearest_start = first_key + tl.program_id(1) * least_span
     if tl.max(ends) <= nearest_start:
         return
@@ -203,7 +214,6 @@ def _score_kernel(
         own_ends = tl.where(request == current, ends, 0)
         ends -= own_ends
         end = tl.max(own_ends)
-        # The row's own length sets the split, so a launch sized for a long bound does no more work on a short row.
         span = tl.maximum(tl.cdiv(end - first_key, tl.num_programs(1) * BLOCK) * BLOCK, least_span)
         start = first_key + tl.program_id(1) * span
         table_row = block_table + current.to(tl.int64) * table_width

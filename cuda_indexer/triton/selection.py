@@ -5,6 +5,8 @@ the best k keys lie in the k best groups, whose members fill one tile again. A r
 several windows, leaves each one's best as a list, and a second kernel ranks those lists together.
 """
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -37,27 +39,44 @@ class TritonRanking(Ranking):
         both = {"GROUP": group, **dependent_launch(dependent)}
         if spreads(window, tile, rows * segments):
             grid = rows, segments, ceil_div(min(window, tile * group), SPREAD_STEP)
-            self._maxima = grid, {"TILE": tile, "DEPTH": depth, "STEP": SPREAD_STEP, **both}
-        self._segments = (rows, segments), _constants(tile, depth) | both
+            self._maxima = partial(
+                _maxima_kernel.with_constants(TILE=tile, DEPTH=depth, STEP=SPREAD_STEP, **both), grid
+            )
+        self._segments = partial(_segment_kernel.with_constants(**_constants(tile, depth), **both), (rows, segments))
         if lists:
-            self._merge = (rows,), _constants(TILES[-1], depth)
+            self._merge = partial(_merge_kernel.with_constants(**_constants(TILES[-1], depth)), (rows,))
 
-    def select(self, visible: torch.Tensor, first_key: int, out: torch.Tensor, scores_out: torch.Tensor | None) -> None:
-        scores, stop_key = self.scores, first_key + self._window
+    def select(
+        self,
+        visible: torch.Tensor,
+        first_key: int,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
+        visible_is_new: bool = True,
+    ) -> None:
+        scores, stop_key, is_new = self.scores, first_key + self._window, int(visible_is_new)
         # An argument and not a constant, so that asking for scores compiles nothing.
         for_scores = (0, scores, 0, 0) if scores_out is None else (1, scores_out, *scores_out.stride())
         shared = (visible, first_key, stop_key, *self._layout, out, *out.stride(), *for_scores)
         if self._maxima:
-            _maxima_kernel[self._maxima[0]](
-                scores, self._stride, visible, first_key, stop_key, self._segment_space, **self._maxima[1]
-            )
-        _segment_kernel[self._segments[0]](scores, self._stride, 1 if self._maxima else 0, *shared, **self._segments[1])
+            self._maxima(scores, self._stride, is_new, visible, first_key, stop_key, self._segment_space)
+        self._segments(scores, self._stride, 1 if self._maxima else 0, is_new, *shared)
         if self._merge:
-            _merge_kernel[self._merge[0]](*self._segment_sizes, *shared, **self._merge[1])
+            self._merge(*self._segment_sizes, *shared)
 
 
 def _constants(tile: int, depth: int) -> dict[str, int]:
     return {"TILE": tile, "DEPTH": depth, "num_warps": tile // SCORES_PER_WARP, "maxnreg": MOST_REGISTERS}
+
+
+@triton.jit
+def _load_and_follow(place: tl.tensor, is_new: tl.tensor, DEPENDENT: tl.constexpr) -> tl.tensor:
+    """What is older than the kernel ahead can be read while that still runs."""
+    if is_new != 0:
+        follow(DEPENDENT)
+    value = tl.load(place)
+    follow(DEPENDENT)
+    return value
 
 
 @triton.jit
@@ -105,6 +124,7 @@ def _write_maxima(
 def _maxima_kernel(
     scores: tl.tensor,
     score_stride: tl.int64,
+    visible_is_new: tl.int32,
     visible: tl.tensor,
     first_key: tl.int32,
     stop_key: tl.int32,
@@ -118,9 +138,9 @@ def _maxima_kernel(
     """Spreads the reading of a few long rows over the whole GPU."""
     if DEPENDENT:  # the next kernel has only a few programs, and is slow to start
         tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
     row, segment, step = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
-    count = tl.minimum(tl.load(visible + row), stop_key) - first_key - segment * (TILE * GROUP)
+    seen = _load_and_follow(visible + row, visible_is_new, DEPENDENT)
+    count = tl.minimum(seen, stop_key) - first_key - segment * (TILE * GROUP)
     if count > TILE and count > step * STEP:
         space = segment_space + (row * tl.num_programs(1) + segment) * (TILE + 2 * DEPTH)
         maxima = (space + 2 * DEPTH).to(tl.pointer_type(tl.float32))
@@ -155,6 +175,7 @@ def _segment_kernel(
     scores: tl.tensor,
     score_stride: tl.int64,
     has_maxima: tl.int32,
+    visible_is_new: tl.int32,
     visible: tl.tensor,
     first_key: tl.int32,
     stop_key: tl.int32,
@@ -175,9 +196,8 @@ def _segment_kernel(
     GROUP: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    follow(DEPENDENT)
     row, segment = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    seen = tl.load(visible + row)
+    seen = _load_and_follow(visible + row, visible_is_new, DEPENDENT)
     start = first_key + segment * (TILE * GROUP)
     count = tl.minimum(tl.minimum(seen, stop_key) - start, TILE * GROUP)
     rank = tl.arange(0, DEPTH)
@@ -209,7 +229,7 @@ def _segment_kernel(
     # Such a number is found much sooner than k. If too few members reach the groups' floor, it starts again with k.
     slack = tl.maximum(topk * topk * (GROUP - 1) // count * 3 // 8 - 12, 0)
     # Groups and then their members go through one copy of the code: in decode, fetching it is much of the time.
-    on_groups, kept, floor, finished = grouped, 0, 0.0, count < 0
+    on_groups, kept, floor, most, finished = grouped, 0, 0.0, 0.0, count < 0
     while not finished:
         on_members = grouped & ~on_groups
         size = tl.where(on_groups, tl.cdiv(count, GROUP), tl.where(on_members, kept * GROUP, count))
@@ -217,8 +237,10 @@ def _segment_kernel(
         values = _load_members(source, stored, groups, kept, on_members, TILE, GROUP)
         if ~on_members | ((kept < topk) & (slack == 0)):
             floor = tl.min(values)
+        if ~on_members:  # the best group holds the best member
+            most = tl.max(values)
         chosen = tl.where(on_groups, groups, columns)
-        kept, floor = keep_best(values, size, topk, tl.where(on_groups, slack, 0), floor, chosen, DEPTH)
+        kept, floor = keep_best(values, size, topk, tl.where(on_groups, slack, 0), floor, most, chosen, DEPTH)
         too_few = on_members & (kept < topk) & (slack > 0)
         finished = ~on_groups & ~too_few
         on_groups, slack = too_few, tl.where(too_few, 0, slack)
@@ -269,7 +291,7 @@ def _merge_kernel(
     list_scores = row_lists.to(tl.pointer_type(tl.float32))
     columns = segment_space + row * segment_words
     values = _load_tile(list_scores, tile_columns(TILE), filled * DEPTH)
-    kept, _ = keep_best(values, filled * topk, topk, topk * 0, tl.min(values), columns, DEPTH)
+    kept, _ = keep_best(values, filled * topk, topk, topk * 0, tl.min(values), tl.max(values), columns, DEPTH)
 
     rank = tl.arange(0, DEPTH)
     best = tl.load(columns + rank, rank < kept, 0)

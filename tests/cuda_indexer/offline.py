@@ -45,7 +45,7 @@ def pretend(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     target.describe = lambda device, *_: target.for_capability(divmod(capability, 10), 132)
     triton.JITFunction.__getitem__ = lambda self, grid: functools.partial(self.run, grid=grid, warmup=True)
-    jit.Kernel._launch = jit.Kernel._launch_through_triton
+    jit.Kernel._launch = lambda self, variants, *others: self._launch_through_triton(*others)
 
 
 def built():

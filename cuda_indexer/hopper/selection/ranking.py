@@ -31,7 +31,14 @@ class HopperRanking(Ranking):
         ranked = launch.window + self._depth if launch.keys > selector.topk else 0
         self._grid = choose_grid(rows, ranked, launch.only_decodes)
 
-    def select(self, visible: torch.Tensor, first_key: int, out: torch.Tensor, scores_out: torch.Tensor | None) -> None:
+    def select(
+        self,
+        visible: torch.Tensor,
+        first_key: int,
+        out: torch.Tensor,
+        scores_out: torch.Tensor | None,
+        visible_is_new: bool = True,
+    ) -> None:
         for_scores = (0, 0, 0) if scores_out is None else (scores_out.data_ptr(), *scores_out.stride())
         arguments = Arguments(
             self.scores.data_ptr(),
@@ -45,7 +52,7 @@ class HopperRanking(Ranking):
             self._topk,
             self._depth,
             self.sample_start,
-            True,  # visible_is_new
+            visible_is_new,
             *for_scores,
         )
         with self._launcher:
