@@ -80,7 +80,7 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
 
 
 def dependent_launch(supported: bool) -> dict[str, bool]:
-    """The constants of a kernel that begins with `follow`, and so may start before the one ahead of it has ended."""
+    """The constants of a kernel that calls `follow`, and so may start before the one ahead of it has ended."""
     return {"DEPENDENT": supported, "launch_pdl": supported}
 
 

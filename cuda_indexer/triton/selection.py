@@ -71,7 +71,7 @@ def _constants(tile: int, depth: int) -> dict[str, int]:
 
 @triton.jit
 def _load_and_follow(place: tl.tensor, is_new: tl.tensor, DEPENDENT: tl.constexpr) -> tl.tensor:
-    """What is older than the kernel ahead can be read while that still runs."""
+    """What a scorer has already waited for can be read while the kernel ahead still runs."""
     if is_new != 0:
         follow(DEPENDENT)
     value = tl.load(place)

@@ -26,7 +26,7 @@ template <bool SHARES, bool WITH_MAXIMA> DEVICE void run(const Arguments& args) 
   if (!SHARES) pdl_wait_and_trigger();
   prefetch_table(args);
   cost_groups(args);
-  if (SHARES) pdl_wait_and_trigger();  // the plan is older than prepare_shares, which has waited for it
+  if (SHARES) pdl_wait_and_trigger();  // prepare_shares came earlier, and has waited for the plan
   __syncthreads();
   const int warp = warp_index();
   if (warp >= SCORER_WARPS) {

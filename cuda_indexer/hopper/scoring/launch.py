@@ -68,7 +68,7 @@ GENERAL_KERNELS = {
     (True, True): Kernel("score_shares_with_maxima", Arguments),
 }
 PREPARE_SHARES = Kernel("prepare_shares", Arguments)
-# With all the shared memory, selection's blocks can start beside this kernel's and wait there.
+# With all the shared memory, selection's blocks can start beside this kernel's, as they do for many rows.
 SCORE_DECODES = Kernel("score_decodes", Arguments, full_carveout=True)
 LIST_JOBS = Kernel("list_jobs", Arguments)
 

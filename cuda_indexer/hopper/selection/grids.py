@@ -12,14 +12,14 @@ WIDEST_WINDOW = 1 << 20  # its bitmap fits shared memory
 ALWAYS_HELD = LEAST_THREADS // 32 * SPAN  # a row this short fits any block's registers, and needs no sample
 MAXIMA_FROM = 24  # keys for each one selected; with fewer, too many groups hold a candidate for maxima to pay
 LEAST_PART = 1 << 12  # of a row, for a block of a cluster
-# The widest windows for blocks of 256 and 512 threads. Small blocks hide each other's barriers, and those of 256 can
-# start beside the decoding kernel's; but each block counts the row's whole sample.
+# The widest windows for blocks of 256 and 512 threads. Small blocks hide each other's barriers, and those of 256 leave
+# the decoding kernel its registers; but each block counts the row's whole sample.
 MANY_ROWS_THREADS = ((LEAST_THREADS, 1 << 15), (512, 1 << 18))
 DECODE_CLUSTER_THREADS = ((LEAST_THREADS, 1 << 17), (512, 1 << 19))
 # Decodes differ in length. To keep a block's part under this, blocks share multiprocessors, and even take turns.
 LONG_DECODE_PART, MOST_DECODE_TURNS = 1 << 15, 5
 # A decode's blocks start while the scorer's end, and would crowd onto the multiprocessors that are free first.
-# With this much more shared memory, each gets one to itself.
+# With this much shared memory in place of its bitmap's, each waits for one that it has to itself.
 LONE_SHARED_BYTES = 74 << 10
 
 
@@ -58,7 +58,7 @@ def choose_grid(
     rows: int, keys: int, only_decodes: bool, multiprocessors: int, clusters_at_once: Callable[[Grid], int]
 ) -> Grid:
     """Few rows get a cluster each, and many get small blocks."""
-    if only_decodes and (lone := _lone_grid(rows, keys, clusters_at_once)):
+    if only_decodes and (lone := _lone_grid(rows, keys, multiprocessors, clusters_at_once)):
         return lone
     threads = _threads(keys, DECODE_CLUSTER_THREADS) if only_decodes else MOST_THREADS
     for blocks in CLUSTER_SIZES if keys > _held_scores(threads) else ():
@@ -74,13 +74,14 @@ def choose_grid(
     return cluster_grid(rows, keys, 1, threads)
 
 
-def _lone_grid(rows: int, keys: int, clusters_at_once: Callable[[Grid], int]) -> Grid | None:
+def _lone_grid(rows: int, keys: int, multiprocessors: int, clusters_at_once: Callable[[Grid], int]) -> Grid | None:
     """The largest clusters that all run at once, with a multiprocessor for each block."""
     threads = _threads(keys, MANY_ROWS_THREADS)
     sizes = [blocks for blocks in CLUSTER_SIZES if keys > max(_held_scores(threads), blocks * LEAST_PART)]
     for blocks in (*sizes, 1):
         grid = cluster_grid(rows, keys, blocks, threads)._replace(more_shared_bytes=LONE_SHARED_BYTES)
-        if keys <= blocks * LONG_DECODE_PART and rows <= clusters_at_once(grid):
+        at_once = clusters_at_once(grid) if blocks > 1 else multiprocessors
+        if keys <= blocks * LONG_DECODE_PART and rows <= at_once:
             return grid
     return None
 

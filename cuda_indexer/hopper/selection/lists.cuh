@@ -32,7 +32,7 @@ DEVICE void prepare_exchanges() {
   cluster_arrive();
 }
 
-// A barrier must come between this and a sweep that lists.
+// A barrier must come between this and a sweep that lists. The NaN is for `rank_few`, which may read either array.
 DEVICE void prepare_lists() {
   if (threadIdx.x < LIST_BINS) shared().list_bins[threadIdx.x] = 0;
   if (threadIdx.x < FEW) shared().few[threadIdx.x] = shared().values[threadIdx.x] = not_a_number();
@@ -96,7 +96,7 @@ DEVICE Counts exchange_counts(int blocks) {
                    received);
   }
   if (threadIdx.x == 0) received.arrive_expect_tx(blocks * (sizeof(int[LIST_BINS]) + sizeof(Tally)));
-  received.wait(0);
+  wait_for_sent(received);
   uint32_t bin = 0;
 #pragma unroll
   for (int rank = 0; rank < MOST_BLOCKS; ++rank)
@@ -131,7 +131,7 @@ DEVICE void gather_few(const Ruler<LIST_BINS>& ruler, int bin, int count, int ea
         if (blocks > 1 && rank < blocks) send_to_rank(rank, place, __float_as_int(score), shared().few_received);
     }
   });
-  if (blocks > 1) shared().few_received.wait(0);
+  if (blocks > 1) wait_for_sent(shared().few_received);
   else __syncthreads();
 }
 
@@ -147,9 +147,10 @@ DEVICE Progress find_in_lists(Range range, int blocks, int topk) {
   const Ruler<LIST_BINS> ruler(range.low, range.high);
   const Counts counts = count_lists(ruler, blocks);
   range.above = counts.row.above, range.inside = counts.row.inside;
-  const int before = prefix_in_block(counts.bin, shared().warp_sums).before, wanted = (topk - range.above) * WHOLE_ROW;
+  const int before = prefix_in_block(counts.bin, shared().warp_sums).before;
   if (!holds_cutoff()) return {};
   if (range.inside > LIST) return {range, false};
+  const int wanted = (topk - range.above) * WHOLE_ROW;
   if (before < wanted && before + int(counts.bin) >= wanted)
     shared().found = {own_list_bin(), own_list_bin(), before, int(counts.bin)};
   __syncthreads();

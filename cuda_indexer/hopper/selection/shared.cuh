@@ -52,7 +52,7 @@ struct alignas(8) Tally {
   int above, inside;
 };
 
-// A bitmap follows it. Scores that belong in no bin of a histogram are counted past its end, which spares a branch.
+// A bitmap follows it. `bins` and `list_bins` count what is out of range past their ends, which spares a branch.
 struct alignas(16) Shared {
   union {
     int received_bins[MOST_BLOCKS][LIST_BINS];  // which may arrive while this block still guesses
@@ -60,7 +60,7 @@ struct alignas(16) Shared {
   };
   float values[LIST];
   union {
-    int guess_bins[BINS];
+    int guess_bins[BINS];  // until the sweep
     int columns[LIST];
   };
   union {

@@ -379,6 +379,7 @@ inline void cp_async_bulk_evict_first(void* target, const void* source, int byte
 }
 
 inline void fence_mbarrier_init() {}
+inline void wait_for_sent(Mbarrier& barrier) { barrier.wait(0); }
 template <class T> void send_to_rank(int rank, void* target, T value, Mbarrier& barrier) {
   Mbarrier& theirs = *const_cast<Mbarrier*>(map_shared_rank(&barrier, rank));
   if (theirs.expected != 1) __builtin_trap();  // their block has not begun, or has ended

@@ -60,6 +60,7 @@ class Launcher(nullcontext):
         return struct.pack("5q", *fields)
 
     def clusters_at_once(self, kernel, grid):
+        assert grid.blocks > 1  # the driver may refuse a launch that names no cluster
         return 8 // grid.blocks
 
 

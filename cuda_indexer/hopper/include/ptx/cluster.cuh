@@ -46,3 +46,11 @@ DEVICE void send_to_rank(int rank, void* target, int4 words, Mbarrier& barrier) 
                "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(cluster_address(&barrier, rank))
                : "memory");
 }
+
+// Waits for a barrier's first phase. It acquires shared memory alone, which leaves the L1 cache as it is.
+DEVICE void wait_for_sent(Mbarrier& barrier) {
+  asm volatile(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [%0], 0; "
+      "@!done bra again; } fence.acquire.sync_restrict::shared::cluster.cluster;" ::"r"(shared_address(&barrier))
+      : "memory");
+}
