@@ -27,14 +27,19 @@ DEVICE void add_bins(int (&counts)[THREAD_BINS], const int* bins) {
   }
 }
 
+DEVICE int sum_of_bins(const int* bins) {
+  int counts[THREAD_BINS] = {}, sum = 0;
+  add_bins(counts, bins);
+#pragma unroll
+  for (int count : counts) sum += count;
+  return sum;
+}
+
 // The bins of two ranks, counted from 1 at the best, in the sum of the blocks' histograms.
 DEVICE Range find_bins(const int* bins, int first_rank, int last_rank, int blocks) {
   __syncthreads();
   const int lowest = BINS - THREAD_BINS * int(threadIdx.x + 1);
-  int counts[THREAD_BINS] = {}, own = 0;
-  if (lowest >= 0) add_bins(counts, bins + lowest);
-#pragma unroll
-  for (int count : counts) own += count;
+  int own = lowest >= 0 ? sum_of_bins(bins + lowest) : 0;
   if (blocks > 1) {
     // Other blocks' memory is slow, so only the threads that hold a rank will read their bins.
     int& posted = shared().posted_sums[threadIdx.x % LEAST_THREADS];
@@ -48,17 +53,18 @@ DEVICE Range find_bins(const int* bins, int first_rank, int last_rank, int block
   const int first = min(first_rank, prefix.total), last = min(last_rank, prefix.total);
   Range& found = shared().found;  // until it is read, `inside` includes `above`
   if (prefix.before < last && prefix.before + own >= first) {
+    // A count short of a rank gives a negative difference. As an unsigned number, that exceeds all the others.
+    int to_first = prefix.before - first, to_last = prefix.before - last, high = lowest + THREAD_BINS - 1, low = high;
+    uint32_t short_of_first = to_first, past_last = to_last + own;
+    int counts[THREAD_BINS] = {};  // read again, since the registers are full of scores
+    add_bins(counts, bins + lowest);
 #pragma unroll
     for (int other = 1; other < MOST_BLOCKS; ++other)
       if (other < blocks && own) add_bins(counts, map_shared_rank(bins + lowest, blockIdx.y ^ other));
-    // A count short of a rank gives a negative difference. As an unsigned number, that exceeds all the others.
-    int through = prefix.before, high = lowest + THREAD_BINS - 1, low = high;
-    uint32_t short_of_first = through - first, past_last = through + own - last;
 #pragma unroll
     for (int i = THREAD_BINS - 1; i > 0; --i) {
-      through += counts[i];
-      high += (through - first) >> 31, short_of_first = max(short_of_first, uint32_t(through - first));
-      low += (through - last) >> 31, past_last = min(past_last, uint32_t(through - last));
+      to_first += counts[i], high += to_first >> 31, short_of_first = max(short_of_first, uint32_t(to_first));
+      to_last += counts[i], low += to_last >> 31, past_last = min(past_last, uint32_t(to_last));
     }
     if (prefix.before < first) found.high = high, found.above = first + short_of_first;
     if (prefix.before + own >= last) found.low = low, found.inside = last + past_last;
