@@ -20,8 +20,9 @@ from dsa_indexer.intmath import ceil_div, pow2_ceil
 _INTERPRETED = tl.constexpr(INTERPRETED)
 PROGRAMS_PER_MULTIPROCESSOR = 32  # enough that the last wave is a small share
 PROGRAMS_AT_ONCE = 4  # on a multiprocessor
-# Of keys, for a program. A launch takes short spans only while they leave it a single wave.
+# Of keys, for a program. If one of these spans leaves a launch a single wave, it takes the shortest that does.
 SHORT_SPAN, LONG_SPAN = 256, 1024
+KEYS_PER_COLUMN = 8  # in any other span, so that loading the queries is a small share
 
 
 def scoring_constants(config: IndexerConfig, target: Target) -> dict[str, Any]:
@@ -63,8 +64,9 @@ class TritonScorer:
             constants["TOKENS"] = min(constants["TOKENS"], pow2_ceil(decode_tokens(config)))
         self.tokens: int = constants["TOKENS"]
         self._decoding = int(decoding)
-        self._short_span, long_span = (max(constants["BLOCK"], span) for span in (SHORT_SPAN, LONG_SPAN))
-        self._launch = _score_kernel.with_constants(**constants, SHORT_SPAN=self._short_span, LONG_SPAN=long_span)
+        spans = SHORT_SPAN, LONG_SPAN, max(KEYS_PER_COLUMN * self.tokens * constants["HEADS_PADDED"], SHORT_SPAN)
+        self._spans = short, long, usual = [max(constants["BLOCK"], span) for span in spans]
+        self._launch = _score_kernel.with_constants(**constants, SHORT_SPAN=short, LONG_SPAN=long, USUAL_SPAN=usual)
         self._wave = PROGRAMS_AT_ONCE * target.multiprocessors
         self._programs = PROGRAMS_PER_MULTIPROCESSOR * target.multiprocessors
 
@@ -83,10 +85,13 @@ class TritonScorer:
         `queries`, `rows` and `out` count from the step's `first_row`.
         """
         tiles = ceil_div(len(rows), self.tokens)
-        wave_splits = max(self._wave // tiles, 1)
-        wanted = max(min(wave_splits, ceil_div(len(keys), self._short_span)), ceil_div(len(keys), LONG_SPAN))
+        wave_splits, (short, long, usual) = max(self._wave // tiles, 1), self._spans
+        if len(keys) <= wave_splits * long:
+            splits = min(wave_splits, ceil_div(len(keys), short))
+        else:
+            splits = min(ceil_div(self._programs, tiles), ceil_div(len(keys), usual))
         self._launch(
-            (tiles, min(ceil_div(self._programs, tiles), wanted)),
+            (tiles, splits),
             *queries,
             from_row(first_row, step.request_ids),
             from_row(first_row, step.visible),
@@ -182,6 +187,7 @@ def _score_kernel(
     STAGES: tl.constexpr,
     SHORT_SPAN: tl.constexpr,
     LONG_SPAN: tl.constexpr,
+    USUAL_SPAN: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     follow(DEPENDENT)
@@ -193,7 +199,7 @@ def _score_kernel(
     ends = tl.where(mine & (seen > unscored), tl.minimum(seen, stop_key), 0)
     # The rows' own lengths set the split, so a launch sized for a long bound does no more work on short rows.
     least_span = tl.cdiv(tl.max(ends) - first_key, wave_splits * BLOCK) * BLOCK
-    least_span = tl.minimum(tl.maximum(least_span, SHORT_SPAN), LONG_SPAN)
+    least_span = tl.where(least_span <= LONG_SPAN, tl.maximum(least_span, SHORT_SPAN), USUAL_SPAN)
     nearest_start = first_key + tl.program_id(1) * least_span
     if tl.max(ends) <= nearest_start:
         return
