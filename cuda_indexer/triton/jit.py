@@ -15,9 +15,6 @@ from dsa_indexer.checks import FP8
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
-Launcher = Callable[..., None]
-"""Takes a grid, and then a kernel's arguments but for its constants."""
-
 _kernels: list[Any] = []
 _other_kernels: set[Hashable] = set()
 
@@ -39,8 +36,8 @@ class Kernel:
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return lambda *arguments, **constants: self.with_constants(**constants)(grid, *arguments)
 
-    def with_constants(self, **constants: Any) -> Launcher:
-        """For a kernel that every layer launches, since passing and comparing constants is much of a launch."""
+    def with_constants(self, **constants: Any) -> Callable[..., None]:
+        """The result takes a grid and the other arguments. Passing and comparing constants is much of a launch."""
         if INTERPRETED:
             return functools.partial(self._launch_through_triton, constants)
         return functools.partial(self._launch, self._variants.setdefault(tuple(constants.values()), {}), constants)
