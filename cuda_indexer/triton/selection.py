@@ -13,8 +13,10 @@ import triton.language as tl
 
 from dsa_indexer.cuda.pipeline import Ranking
 from dsa_indexer.cuda.scheduling import ranking_bytes
+from dsa_indexer.cuda.triton.flags import write_columns
 from dsa_indexer.cuda.triton.jit import bound, dependent_launch, follow, kernel
-from dsa_indexer.cuda.triton.ranking import keep_best, tile_columns
+from dsa_indexer.cuda.triton.ranking import keep_best
+from dsa_indexer.cuda.triton.tiles import ends, tile_fours
 from dsa_indexer.cuda.triton.tiling import TILES, Selector, spreads
 from dsa_indexer.intmath import ceil_div
 
@@ -80,32 +82,26 @@ def _load_and_follow(place: tl.tensor, is_new: tl.tensor, DEPENDENT: tl.constexp
 
 
 @triton.jit
-def _load_tile(scores: tl.tensor, column: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The first `count` scores, then NaN. The mask is rounded up so that loads stay 16 bytes wide."""
-    values = tl.load(scores + column, column < (count + 15) // 16 * 16, float("nan"))
-    return tl.where(column < count, values, float("nan"))
+def _load_fours(scores: tl.tensor, four: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Of the first `count` scores, with NaN past them. The mask is rounded up so that loads stay 16 bytes wide."""
+    own = tl.arange(0, 4)[None, :]
+    values = tl.load(scores + 4 * four + own, 4 * four < count, float("nan"))
+    if count % 4 != 0:
+        values = tl.where(own < count - 4 * four, values, float("nan"))
+    return values
 
 
 @triton.jit
-def _load_members(
-    scores: tl.tensor,
-    count: tl.tensor,
-    groups: tl.tensor,
-    listed: tl.tensor,
-    by_list: tl.tensor,
-    TILE: tl.constexpr,
-    GROUP: tl.constexpr,
+def _member_fours(
+    groups: tl.tensor, listed: tl.tensor, by_list: tl.tensor, TILE: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tensor:
-    """A tile of the scores: those of the `listed` groups if it goes `by_list`, and otherwise the first."""
-    column = tile_columns(TILE)
-    if GROUP == 1:
-        return _load_tile(scores, column, count)
-    else:
-        rank = tl.arange(0, TILE // GROUP)
+    """What a tile is loaded from: the `listed` groups if it goes `by_list`, and otherwise the first scores."""
+    four = tile_fours(TILE)
+    if GROUP > 1:
+        rank = four // (GROUP // 4)
         group = tl.load(groups + rank, rank < tl.where(by_list, listed, 0), tl.where(by_list, TILE, rank))
-        return tl.reshape(
-            _load_tile(scores, group[:, None] * GROUP + tl.arange(0, GROUP)[None, :], count), column.shape
-        )
+        four = group * (GROUP // 4) + four % (GROUP // 4)
+    return four
 
 
 @triton.jit
@@ -113,11 +109,9 @@ def _write_maxima(
     scores: tl.tensor, count: tl.tensor, maxima: tl.tensor, step: tl.tensor, STEP: tl.constexpr, GROUP: tl.constexpr
 ) -> None:
     """Of the `step`-th STEP scores. `tl.max` passes over NaN, so only a wholly empty group is NaN."""
-    group = tl.arange(0, STEP // GROUP)
-    values = _load_tile(
-        scores + step * STEP, group[:, None] * GROUP + tl.arange(0, GROUP)[None, :], count - step * STEP
-    )
-    tl.store(maxima + step * (STEP // GROUP) + group, tl.max(values, 1))
+    values = _load_fours(scores + step * STEP, tl.arange(0, STEP // 4)[:, None], count - step * STEP)
+    best = tl.max(tl.reshape(values, (STEP // GROUP, GROUP)), 1)
+    tl.store(maxima + step * (STEP // GROUP) + tl.arange(0, STEP // GROUP), best)
 
 
 @kernel("scores", "score_stride", "segment_space")
@@ -221,6 +215,8 @@ def _segment_kernel(
     groups = columns + DEPTH
     maxima = (groups + DEPTH).to(tl.pointer_type(tl.float32))
     grouped = (count > TILE) & (GROUP > 1)
+    in_place = (count == seen) & ~grouped & (with_scores == 0) & (out_column_stride == 1)
+    columns = tl.where(in_place, out, columns)
     if grouped and has_maxima == 0:
         for step in range(bound(tl.cdiv(count, 2 * TILE))):  # as many loads in flight as the registers allow
             _write_maxima(scores, count, maxima, step, 2 * TILE, GROUP)
@@ -234,17 +230,18 @@ def _segment_kernel(
         on_members = grouped & ~on_groups
         size = tl.where(on_groups, tl.cdiv(count, GROUP), tl.where(on_members, kept * GROUP, count))
         source, stored = tl.where(on_groups, maxima, scores), tl.where(on_groups, size, count)
-        values = _load_members(source, stored, groups, kept, on_members, TILE, GROUP)
-        if ~on_members | ((kept < topk) & (slack == 0)):
-            floor = tl.min(values)
-        if ~on_members:  # the best group holds the best member
-            most = tl.max(values)
-        chosen = tl.where(on_groups, groups, columns)
-        kept, floor = keep_best(values, size, topk, tl.where(on_groups, slack, 0), floor, most, chosen, DEPTH)
+        values = _load_fours(source, _member_fours(groups, kept, on_members, TILE, GROUP), stored)
+        if ~on_members | ((kept < topk) & (slack == 0)):  # otherwise the groups' floor and their best hold
+            floor, most = ends(values)
+        flags, kept, floor = keep_best(values, size, topk, tl.where(on_groups, slack, 0), floor, most)
+        write_columns(flags, tl.where(on_groups, groups, columns), DEPTH)
         too_few = on_members & (kept < topk) & (slack > 0)
         finished = ~on_groups & ~too_few
         on_groups, slack = too_few, tl.where(too_few, 0, slack)
 
+    if in_place:
+        tl.store(out + rank, -1, (rank >= kept) & (rank < topk))
+        return
     best = tl.load(columns + rank, rank < kept, 0)
     if grouped:
         best = tl.load(groups + best // GROUP, rank < kept, 0) * GROUP + best % GROUP
@@ -290,8 +287,10 @@ def _merge_kernel(
     row_lists = list_space + row * lists * (2 * DEPTH)
     list_scores = row_lists.to(tl.pointer_type(tl.float32))
     columns = segment_space + row * segment_words
-    values = _load_tile(list_scores, tile_columns(TILE), filled * DEPTH)
-    kept, _ = keep_best(values, filled * topk, topk, topk * 0, tl.min(values), tl.max(values), columns, DEPTH)
+    values = _load_fours(list_scores, tile_fours(TILE), filled * DEPTH)
+    floor, most = ends(values)
+    flags, kept, _ = keep_best(values, filled * topk, topk, topk * 0, floor, most)
+    write_columns(flags, columns, DEPTH)
 
     rank = tl.arange(0, DEPTH)
     best = tl.load(columns + rank, rank < kept, 0)
