@@ -9,9 +9,9 @@ import torch
 from dsa_indexer.budget import Budget
 from dsa_indexer.config import IndexerConfig
 from dsa_indexer.cuda.hopper.quantization.launch import Quantizer
-from dsa_indexer.cuda.hopper.runtime.build import Grid
+from dsa_indexer.cuda.hopper.runtime.build import Grid, Kernel
 from dsa_indexer.cuda.hopper.scoring.launch import Scorer, Window, share_bytes
-from dsa_indexer.cuda.hopper.selection import grids
+from dsa_indexer.cuda.hopper.selection import grids, two_pass_grids
 from dsa_indexer.cuda.hopper.selection import launch as selection
 from dsa_indexer.cuda.hopper.selection.grids import HopperSelector
 from dsa_indexer.cuda.hopper.selection.ranking import HopperRanking
@@ -32,7 +32,7 @@ class HopperPipeline(Pipeline[HopperSelector]):
         self._quantizer, self.scorer = Quantizer(config), Scorer(config, device, target.multiprocessors)
         self.builds = self._quantizer.build, self.scorer.build, selection.BUILD
         self._layout = functools.lru_cache(maxsize=1024)(self._selector.row_layout)
-        self._selection_grid = functools.lru_cache(maxsize=1024)(self._choose_selection_grid)
+        self._selection = functools.lru_cache(maxsize=1024)(self._choose_selection)
 
     def warmup_launches(self) -> list[Launch]:
         return [Launch(0, 1, 1, 1, 0, 0, 0, 0)]  # any launch loads them all, but the families score only if it has keys
@@ -62,10 +62,10 @@ class HopperPipeline(Pipeline[HopperSelector]):
         launcher, scratch, topk = self._launcher, self._scratch.take().data_ptr(), self.config.topk
         out_strides, stop_row = out.stride(), 0
         if scores_out is None:
-            kernel, unscored, scores_address, scores_strides = selection.SELECT_BEST, topk, 0, (0, 0)
+            unscored, scores_address, scores_strides = topk, 0, (0, 0)
         else:
-            kernel, unscored = selection.SELECT_WITH_SCORES, 0
-            scores_address, scores_strides = scores_out.data_ptr(), (scores_out.stride(0), scores_out.stride(1))
+            unscored, scores_address = 0, scores_out.data_ptr()
+            scores_strides = scores_out.stride(0), scores_out.stride(1)
         listed = self._listed_jobs(launches, step) if step.jobs and unscored else {}
         with launcher:
             for launch in launches:
@@ -75,9 +75,10 @@ class HopperPipeline(Pipeline[HopperSelector]):
                 if scored:
                     space = scratch + 4 * rows * stride
                     queries = self._quantizer.queries(launcher, step.q, step.weights, first_row, rows, space)
-                ranked = window + carried // 2 if keys > topk else 0
-                grid = self._selection_grid(rows, ranked, launch.only_decodes)
-                with_maxima = scored and scores_out is None and self._selector.wants_maxima(window)
+                kernel, grid = self._selection(
+                    self._selector, rows, keys, window, launch.only_decodes, scores_out is not None
+                )
+                with_maxima = scored and kernel is selection.SELECT_BEST and self._selector.wants_maxima(window)
                 for first_key in range(0, keys, window) if scored else (0,):
                     span, decoded = (first_key, min(first_key + window, keys)), 0
                     if scored:  # directly before selection, which then reads `visible` without waiting
@@ -100,6 +101,7 @@ class HopperPipeline(Pipeline[HopperSelector]):
                         scores_strides[0],  # scores_out_row_stride
                         scores_strides[1],  # scores_out_column_stride
                         decoded,  # first_row_with_maxima
+                        not launch.only_decodes,  # discards, which a decode would only have to wait for
                     )
                     has_maxima = with_maxima and decoded < rows
                     launcher.launch(selection.SELECT_BY_MAXIMA if has_maxima else kernel, grid, arguments)
@@ -150,9 +152,17 @@ class HopperPipeline(Pipeline[HopperSelector]):
         note_compiled((build, kernel, self.device) for build in self.builds for kernel in build.kernels)
         return launcher
 
-    def _choose_selection_grid(self, rows: int, keys: int, only_decodes: bool) -> Grid:
-        clusters_at_once = functools.partial(self._launcher.clusters_at_once, selection.SELECT_BEST)
-        return grids.choose_grid(rows, keys, only_decodes, self._multiprocessors, clusters_at_once)
+    def _choose_selection(
+        self, selector: HopperSelector, rows: int, keys: int, window: int, only_decodes: bool, with_scores: bool
+    ) -> tuple[Kernel, Grid]:
+        ranked = window + selector.depth * (keys > window) if keys > selector.topk else 0
+        if not with_scores and window >= keys and (only_decodes or not selector.wants_maxima(window)):
+            at_once = functools.partial(self._launcher.clusters_at_once, selection.SELECT_IN_TWO_PASSES)
+            if grid := two_pass_grids.choose_grid(rows, ranked, selector.topk, self._multiprocessors, at_once):
+                return selection.SELECT_IN_TWO_PASSES, grid
+        at_once = functools.partial(self._launcher.clusters_at_once, selection.SELECT_BEST)
+        grid = grids.choose_grid(rows, ranked, only_decodes, self._multiprocessors, at_once)
+        return selection.SELECT_WITH_SCORES if with_scores else selection.SELECT_BEST, grid
 
     def _listed_jobs(self, launches: Iterable[Launch], step: Operands) -> dict[int, torch.Tensor]:
         """By their first row. They pass over the rows within top-k."""
@@ -160,4 +170,4 @@ class HopperPipeline(Pipeline[HopperSelector]):
         return dict(zip(starts, step.jobs, strict=True))
 
     def _ranking(self, selector: HopperSelector, memory: torch.Tensor, launch: Launch) -> Ranking:
-        return HopperRanking(self._launcher, self._selection_grid, selector, memory, launch)
+        return HopperRanking(self._launcher, self._selection, selector, memory, launch)

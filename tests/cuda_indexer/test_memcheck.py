@@ -35,6 +35,17 @@ def test_path(path, where):
 
 
 @pytest.mark.parametrize("where", [backends.CUDA])
+def test_ties_and_many_short_rows(where):
+    indexer = Indexer(IndexerConfig(num_heads=32, block_size=64), **where)
+    scene = Scene(indexer, [20001, 3001]).fill()
+    for query_lens in ([1, 1], [0, 140]):
+        scene.check_step("host", query_lens)
+        q, weights = scene.queries(sum(query_lens))
+        tied = indexer.select(scene.plan("host", query_lens), q, 0 * weights, scene.cache)
+        assert (tied.cpu() == torch.arange(indexer.config.topk)).all()
+
+
+@pytest.mark.parametrize("where", [backends.CUDA])
 @pytest.mark.parametrize("heads", [32, 64])
 def test_shared_pages(heads, where):
     indexer = Indexer(IndexerConfig(num_heads=heads, block_size=64, num_speculative_tokens=1), **where)

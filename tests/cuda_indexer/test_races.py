@@ -13,7 +13,8 @@ STEPS = [
     shapes.decode(1, 1, 131072),
     shapes.decode(64, 1, 8192),
     shapes.decode(64, 2, 32768),
-    shapes.prefill(300, 40000),
+    shapes.prefill(1000, 5001),
+    shapes.prefill(300, 60000),
 ]
 
 

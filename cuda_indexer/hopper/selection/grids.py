@@ -1,4 +1,4 @@
-"""What the selection kernel needs in scratch, and how many threads a row gets."""
+"""What selection needs in scratch, and how many threads a row gets in the kernels that read it once."""
 
 from collections.abc import Callable
 
@@ -18,9 +18,6 @@ MANY_ROWS_THREADS = ((LEAST_THREADS, 1 << 15), (512, 1 << 18))
 DECODE_CLUSTER_THREADS = ((LEAST_THREADS, 1 << 17), (512, 1 << 19))
 # Decodes differ in length. To keep a block's part under this, blocks share multiprocessors, and even take turns.
 LONG_DECODE_PART, MOST_DECODE_TURNS = 1 << 15, 5
-# A decode's blocks start while the scorer's end, and would crowd onto the multiprocessors that are free first.
-# With this much shared memory in place of its bitmap's, each waits for one that it has to itself.
-LONE_SHARED_BYTES = 74 << 10
 
 
 class HopperSelector:
@@ -58,8 +55,6 @@ def choose_grid(
     rows: int, keys: int, only_decodes: bool, multiprocessors: int, clusters_at_once: Callable[[Grid], int]
 ) -> Grid:
     """Few rows get a cluster each, and many get small blocks."""
-    if only_decodes and (lone := _lone_grid(rows, keys, multiprocessors, clusters_at_once)):
-        return lone
     threads = _threads(keys, DECODE_CLUSTER_THREADS) if only_decodes else MOST_THREADS
     for blocks in CLUSTER_SIZES if keys > _held_scores(threads) else ():
         may_share = only_decodes and keys > LONG_DECODE_PART
@@ -72,18 +67,6 @@ def choose_grid(
     if not only_decodes and keys > _held_scores(threads) and rows <= multiprocessors:
         threads = MOST_THREADS
     return cluster_grid(rows, keys, 1, threads)
-
-
-def _lone_grid(rows: int, keys: int, multiprocessors: int, clusters_at_once: Callable[[Grid], int]) -> Grid | None:
-    """The largest clusters that all run at once, with a multiprocessor for each block."""
-    threads = _threads(keys, MANY_ROWS_THREADS)
-    sizes = [blocks for blocks in CLUSTER_SIZES if keys > max(_held_scores(threads), blocks * LEAST_PART)]
-    for blocks in (*sizes, 1):
-        grid = cluster_grid(rows, keys, blocks, threads)._replace(more_shared_bytes=LONE_SHARED_BYTES)
-        at_once = clusters_at_once(grid) if blocks > 1 else multiprocessors
-        if keys <= blocks * LONG_DECODE_PART and rows <= at_once:
-            return grid
-    return None
 
 
 def _sample_words(keys: int) -> int:

@@ -11,7 +11,6 @@
 
 namespace selection {
 
-constexpr float SAMPLE_DEVIATIONS = 4.5f;
 constexpr int SAMPLED_AT_ONCE = 8;  // fours of scores, for a thread
 
 // From all the scores of a row that the block's registers hold.

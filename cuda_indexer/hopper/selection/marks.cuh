@@ -15,11 +15,6 @@ enum class Inside { LISTED, COUNTED };
 
 DEVICE int* span_ties() { return shared().bins; }
 
-// The bits of a line that stand for scores.
-DEVICE uint32_t real_bits(Scores scores, int line) {
-  return __funnelshift_lc(ALL_LANES, 0, max(scores.count - line, 0));
-}
-
 // The warp calls `use(slot, place)` for each bit of its lanes' words, with a lane's slots counting on from its `slot`.
 // The best of real scores crowd into few words, and then each word's bits are dealt out to the lanes.
 template <class Use> DEVICE void visit_bits(uint32_t word, int slot, Use use) {
@@ -122,12 +117,8 @@ DEVICE void mark_first_ties(Scores scores, float cutoff, int wanted) {
       const int first = round + warp * SPAN, line = first + 32 * lane;
       Span span;
       span.load(scores, first);
-      uint32_t tied = span.flags([&](float value) { return value == cutoff; }) & real_bits(scores, line);
-      int excess = spans.before + sum_through_lane(__popc(tied)) - wanted;
-      if (excess >= __popc(tied)) tied = 0;
-#pragma unroll 1
-      for (; tied && excess > 0; --excess) tied ^= 0x80000000u >> __clz(tied);
-      bitmap()[line / 32] |= tied;
+      const uint32_t tied = span.flags([&](float value) { return value == cutoff; }) & real_bits(scores, line);
+      bitmap()[line / 32] |= without_last(tied, spans.before + sum_through_lane(__popc(tied)) - wanted);
     }
     wanted -= spans.total;
   }

@@ -1,13 +1,14 @@
 """Selection from scores and counts that any kernel may have written."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 
-from dsa_indexer.cuda.hopper.runtime.build import Grid
+from dsa_indexer.cuda.hopper.runtime.build import Grid, Kernel
 from dsa_indexer.cuda.hopper.selection.grids import HopperSelector
-from dsa_indexer.cuda.hopper.selection.launch import SELECT_BEST, SELECT_WITH_SCORES, Arguments
+from dsa_indexer.cuda.hopper.selection.launch import Arguments
 from dsa_indexer.cuda.pipeline import Ranking
 from dsa_indexer.cuda.scheduling import Launch
 
@@ -19,7 +20,7 @@ class HopperRanking(Ranking):
     def __init__(
         self,
         launcher: "Launcher",
-        choose_grid: Callable[[int, int, bool], Grid],
+        choose: Callable[[HopperSelector, int, int, int, bool, bool], tuple[Kernel, Grid]],
         selector: HopperSelector,
         memory: torch.Tensor,
         launch: Launch,
@@ -28,8 +29,7 @@ class HopperRanking(Ranking):
         carried, self.sample_start, self._stride = selector.row_layout(launch.keys, launch.window)
         self.scores = memory.view(torch.float32).view(rows, self._stride)[:, carried:]
         self._launcher, self._launch, self._topk, self._depth = launcher, launch, selector.topk, carried // 2
-        ranked = launch.window + self._depth if launch.keys > selector.topk else 0
-        self._grid = choose_grid(rows, ranked, launch.only_decodes)
+        self._choose = functools.partial(choose, selector, rows, launch.keys, launch.window, launch.only_decodes)
 
     def select(
         self,
@@ -56,4 +56,4 @@ class HopperRanking(Ranking):
             *for_scores,
         )
         with self._launcher:
-            self._launcher.launch(SELECT_BEST if scores_out is None else SELECT_WITH_SCORES, self._grid, arguments)
+            self._launcher.launch(*self._choose(scores_out is not None), arguments)

@@ -1,4 +1,4 @@
-// The exact top k of each row, in order of position.
+// The exact top k of each row, in order of position. These kernels read a row once, and two_pass.cuh has another.
 //
 // A block, or a cluster of them, takes a row. A histogram guesses a range of scores that holds the cut-off: of the
 // whole row if it fits the block's registers, else of the scorer's sample. One sweep then sets a bit for each score
@@ -17,6 +17,7 @@
 #include "selection/marks.cuh"
 #include "selection/results.cuh"
 #include "selection/shared.cuh"
+#include "selection/two_pass.cuh"
 
 namespace selection {
 

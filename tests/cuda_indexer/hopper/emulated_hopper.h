@@ -141,7 +141,7 @@ static char* reserve(size_t bytes) {
 }
 
 extern "C" {
-uint32_t atomic_minima;  // in the last launch
+uint32_t radix_steps;  // in the last launch: uses of what only a search by radix needs
 }
 
 static bool run_cluster(size_t shared_bytes) {
@@ -247,7 +247,7 @@ template <int WIDTH> static void multiply(std::deque<Product> (&lanes)[32]) {
 // Returns 0, or 1 after a deadlock.
 extern "C" int launch(void (*kernel)(const void*), const void* arguments, int clusters, int size, int threads,
                       int shared) {
-  emulation::body = kernel, emulation::arguments = arguments, emulation::atomic_minima = 0;
+  emulation::body = kernel, emulation::arguments = arguments, emulation::radix_steps = 0;
   gridDim = {unsigned(clusters), unsigned(size)}, blockDim = {unsigned(threads), 1};
   for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x)
     if (!emulation::run_cluster(shared)) return 1;
@@ -276,7 +276,7 @@ inline float __saturatef(float value) { return value > 0 ? std::min(value, 1.f) 
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline int atomicAdd(int* counter, int more) { return (*counter += more) - more; }
-inline void atomicMin(uint32_t* least, uint32_t value) { *least = std::min(*least, value), ++emulation::atomic_minima; }
+inline void atomicMin(uint32_t* least, uint32_t value) { *least = std::min(*least, value), ++emulation::radix_steps; }
 inline void atomicMax(int* most, int value) { *most = std::max(*most, value); }
 inline void __threadfence() {}
 inline void atomicOr(uint32_t* word, uint32_t bits) { *word |= bits; }
@@ -330,6 +330,7 @@ template <int> void setmaxnreg_dec() {}
 template <int> void setmaxnreg_inc() {}
 template <class T> T* opaque(T* pointer) { return pointer; }
 inline void prefetch_l2(const void*) {}
+inline void discard_line(const void* line) { std::memset(const_cast<void*>(line), 0x7B, 128); }
 inline bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
 inline void store_run(float* out, float4 values, int count, bool aligned) {
   if (aligned && count >= 4) *reinterpret_cast<float4*>(out) = values;
@@ -338,7 +339,16 @@ inline void store_run(float* out, float4 values, int count, bool aligned) {
 template <class T> void store_if(bool wanted, float* out, T value) {
   if (wanted) *reinterpret_cast<T*>(out) = value;
 }
+inline void store_shared_if(bool wanted, int* out, int value) {
+  if (wanted) *out = value;
+}
 inline float relu(float value) { return value <= 0 ? 0 : value; }
+inline float subtract_from_zero(float value) {
+  ++emulation::radix_steps;
+  return value == value ? 0 - value : __int_as_float(0x7FFFFFFF);
+}
+inline float reciprocal(float value) { return 1 / value; }
+inline float square_root(float value) { return std::sqrt(value); }
 inline float at_least(float floor, float value) { return value <= floor ? floor : value; }
 inline float2 from_fp8_pair(uint16_t pair) { return {emulation::FP8[pair & 255], emulation::FP8[pair >> 8]}; }
 inline float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
@@ -379,7 +389,7 @@ inline void cp_async_bulk_evict_first(void* target, const void* source, int byte
 }
 
 inline void fence_mbarrier_init() {}
-inline void wait_for_sent(Mbarrier& barrier) { barrier.wait(0); }
+inline void wait_for_sent(Mbarrier& barrier, int parity = 0) { barrier.wait(parity); }
 template <class T> void send_to_rank(int rank, void* target, T value, Mbarrier& barrier) {
   Mbarrier& theirs = *const_cast<Mbarrier*>(map_shared_rank(&barrier, rank));
   if (theirs.expected != 1) __builtin_trap();  // their block has not begun, or has ended

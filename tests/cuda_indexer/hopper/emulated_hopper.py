@@ -39,8 +39,8 @@ def library(build):
 
 
 def narrowed():
-    """Whether the last selection made a histogram of ordinals, which alone takes atomic minima."""
-    return ctypes.c_uint32.in_dll(library(selection.BUILD)[0], "atomic_minima").value > 0
+    """Whether the last selection fell back on a search by radix."""
+    return ctypes.c_uint32.in_dll(library(selection.BUILD)[0], "radix_steps").value > 0
 
 
 class Launcher(nullcontext):

@@ -13,7 +13,7 @@ from dsa_indexer import Indexer, IndexerConfig, reference
 from dsa_indexer.cuda import choice, target
 from dsa_indexer.cuda.hopper.runtime import build, compiler
 from dsa_indexer.cuda.hopper.scoring import launch as scoring
-from dsa_indexer.cuda.hopper.selection import grids
+from dsa_indexer.cuda.hopper.selection import grids, two_pass_grids
 from dsa_indexer.cuda.hopper.selection import launch as selection
 from dsa_indexer.cuda.scheduling import UNIFORM_DECODE_TOKENS
 from dsa_indexer.intmath import ceil_div, round_up
@@ -108,6 +108,8 @@ def select_directly(device, scores, lengths, topk, window, blocks, threads, kern
     out = torch.full((len(lengths), topk), -2, dtype=torch.int32, device=device)
     best = torch.full(out.shape, 7.0, device=device)
     grid = grids.cluster_grid(len(lengths), window + depth, blocks, threads)
+    if kernel is selection.SELECT_IN_TWO_PASSES:
+        grid = two_pass_grids.cluster_grid(len(lengths), window, topk, blocks, threads)
     launcher = pipeline._launcher
     for first in range(0, len(scores), window):
         part = scores[first : first + window]
@@ -128,6 +130,16 @@ def select_directly(device, scores, lengths, topk, window, blocks, threads, kern
     return out.cpu()
 
 
+def check_selection(device, pattern, kernel, topk, keys, *shape):
+    scores = scores_like(pattern, keys)
+    lengths = [keys, keys // 5] if device == "cpu" else [keys, keys // 5, topk + 1, topk, 0, *[keys] * 40]
+    out = select_directly(device, scores, lengths, topk, *shape, kernel)
+    for row, length in enumerate(lengths[:5]):
+        expected = reference.top_positions(scores[:length], topk).tolist()
+        assert out[row].tolist() == expected + [-1] * (topk - len(expected)), (topk, keys, shape, row)
+    assert (out[5:] == out[0]).all()
+
+
 @pytest.mark.parametrize("kernel", [selection.SELECT_BEST, selection.SELECT_BY_MAXIMA], ids=lambda each: each.name)
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_selection_in_every_size_of_block_cluster_and_window(pattern, kernel, device):
@@ -144,18 +156,30 @@ def test_selection_in_every_size_of_block_cluster_and_window(pattern, kernel, de
     if device == "cuda":
         cases += [(topk, K * K, K * K, blocks, 1024) for topk, blocks in ((2048, 1), (4096, 8))]
         cases += [(512, 128 * K, 128 * K, 8, 1024), (2048, 300001, 128 * K, 8, 1024), (63, 30000, 30000, 1, 256)]
+    for case in cases:
+        check_selection(device, pattern, kernel, *case)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_selection_in_two_passes(pattern, device):
+    cases = [
+        (2048, 5001, 1, 160),
+        (2048, 2051, 1, 128),
+        (4096, 32002, 1, 1024),
+        (2048, 40003, 1, 256),
+        (2048, 33002, 4, 288),
+        (2048, 70001, 8, 256),
+        (1, 9000, 2, 128),
+        (3, 15, 1, 128),
+    ]
+    if device == "cuda":
+        cases += [(2048, 128 * K, 8, 512), (4096, 256 * K, 8, 1024), (512, 95 * K, 1, 256), (63, 30000, 1, 960)]
     for topk, keys, *shape in cases:
-        scores = scores_like(pattern, keys)
-        lengths = [keys, keys // 5] if device == "cpu" else [keys, keys // 5, topk + 1, topk, 0, *[keys] * 40]
-        out = select_directly(device, scores, lengths, topk, *shape, kernel)
-        for row, length in enumerate(lengths[:5]):
-            expected = reference.top_positions(scores[:length], topk).tolist()
-            assert out[row].tolist() == expected + [-1] * (topk - len(expected)), (topk, keys, shape, row)
-        assert (out[5:] == out[0]).all()
+        check_selection(device, pattern, selection.SELECT_IN_TWO_PASSES, topk, keys, keys, *shape)
 
 
 def test_selection_of_mixed_patterns(device):
-    @settings(max_examples=60)
+    @settings(max_examples=80)
     @given(
         patterns=st.tuples(*[st.sampled_from(PATTERNS)] * 2),
         period=st.sampled_from([2, 16, 128, 256, 5000]),
@@ -169,6 +193,8 @@ def test_selection_of_mixed_patterns(device):
         keys = topk + more
         scores = torch.where(torch.arange(keys) % period < period / 8, *(scores_like(each, keys) for each in patterns))
         window = min(keys, round_up(keys // windows + 1, K))
+        if kernel is selection.SELECT_IN_TWO_PASSES:
+            window = keys
         expected = reference.top_positions(scores, topk).tolist()
         row, _ = select_directly(device, scores, [keys, topk - 1], topk, window, blocks, 256, kernel).tolist()
         assert row == expected + [-1] * (topk - len(expected))
@@ -177,6 +203,7 @@ def test_selection_of_mixed_patterns(device):
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize("kernel", [selection.SELECT_BEST, selection.SELECT_IN_TWO_PASSES], ids=lambda each: each.name)
 @pytest.mark.parametrize(
     ("topk", "keys", "blocks", "threads"),
     [
@@ -185,12 +212,12 @@ def test_selection_of_mixed_patterns(device):
         (512, 30001, 1, 256),
         (4096, 70001, 1, 512),
         (2048, 128 * K, 8, 256),
-        (512, 300001, 2, 256),
+        (512, 180001, 2, 256),
     ],
 )
-def test_ordinary_scores_take_the_short_way(topk, keys, blocks, threads, device):
+def test_ordinary_scores_take_the_short_way(topk, keys, blocks, threads, kernel, device):
     for pattern in ("normal", "clustered", "rising", "equal"):
-        select_directly(device, scores_like(pattern, keys), [keys, keys - 1], topk, keys, blocks, threads)
+        select_directly(device, scores_like(pattern, keys), [keys, keys - 1], topk, keys, blocks, threads, kernel)
         assert emulated_hopper.narrowed() == (pattern == "equal"), pattern
 
 
@@ -218,8 +245,9 @@ def test_maxima_serve_a_prefill_beside_decodes_that_have_none(heads, device):
 
 
 @pytest.fixture(scope="module")
-def selection_layout_bytes():
-    return build.shared_bytes(compiler.binary(selection.BUILD), selection.SELECT_BEST)
+def layout_bytes():
+    binary = compiler.binary(selection.BUILD)
+    return {kernel: build.shared_bytes(binary, kernel) for kernel in selection.BUILD.kernels}
 
 
 @given(
@@ -227,19 +255,31 @@ def selection_layout_bytes():
     keys=st.integers(0, grids.WIDEST_WINDOW + selection.LIST),
     only_decodes=st.booleans(),
 )
-def test_every_selection_grid_fits(selection_layout_bytes, rows, keys, only_decodes):
+def test_every_selection_grid_fits(layout_bytes, rows, keys, only_decodes):
     grid = grids.choose_grid(rows, keys, only_decodes, 132, lambda grid: 132 * K // (grid[1] * grid[2]))
     _, blocks, threads, more_shared = grid
     assert blocks <= threads // 32  # a warp sends to each block
-    assert selection_layout_bytes + more_shared <= build.MOST_SHARED_BYTES
+    assert layout_bytes[selection.SELECT_BEST] + more_shared <= build.MOST_SHARED_BYTES
     assert 8 * more_shared >= max(keys / blocks, min(keys, 32 * threads))
 
 
-@given(rows=st.integers(1, 132), keys=st.integers(0, grids.LONG_DECODE_PART))
-def test_few_decodes_blocks_cannot_share_a_multiprocessor(selection_layout_bytes, rows, keys):
-    grid = grids.choose_grid(rows, keys, True, 132, lambda grid: 132 // grid.blocks)
-    assert rows * grid.blocks <= 132
-    assert 2 * (selection_layout_bytes + grid.more_shared_bytes) > build.MOST_SHARED_BYTES
+@given(
+    rows=st.integers(1, 300), keys=st.integers(0, 32 * K) | st.integers(0, K * K), topk=st.integers(1, selection.LIST)
+)
+def test_every_grid_for_two_passes_fits(layout_bytes, rows, keys, topk):
+    grid = two_pass_grids.choose_grid(rows, keys, topk, 132, lambda grid: 132 // grid.blocks)
+    if grid is None:
+        assert keys > 32 * K
+        return
+    _, blocks, threads, more_shared = grid
+    shared = layout_bytes[selection.SELECT_IN_TWO_PASSES] + more_shared
+    assert max(32 * blocks, selection.LEAST_TWO_PASS_THREADS) <= threads <= selection.MOST_THREADS
+    assert keys / blocks <= (selection.MOST_SPANS - 1) * selection.SPAN
+    assert more_shared >= 4 * max(topk, selection.LEAST_COLUMNS) + keys / blocks / 8
+    assert shared <= build.MOST_SHARED_BYTES
+    if rows <= 132:  # each block has a multiprocessor to itself
+        assert rows * blocks <= 132
+        assert 2 * shared > build.MOST_SHARED_BYTES
 
 
 @pytest.mark.parametrize("heads", scoring.HEAD_COUNTS)

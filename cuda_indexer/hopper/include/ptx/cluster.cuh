@@ -40,6 +40,13 @@ DEVICE void send_to_rank(int rank, void* target, int word, Mbarrier& barrier) {
                : "memory");
 }
 
+DEVICE void send_to_rank(int rank, void* target, int64_t word, Mbarrier& barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
+                   cluster_address(target, rank)),
+               "l"(word), "r"(cluster_address(&barrier, rank))
+               : "memory");
+}
+
 DEVICE void send_to_rank(int rank, void* target, int4 words, Mbarrier& barrier) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
                    cluster_address(target, rank)),
@@ -47,10 +54,11 @@ DEVICE void send_to_rank(int rank, void* target, int4 words, Mbarrier& barrier) 
                : "memory");
 }
 
-// Waits for a barrier's first phase. It acquires shared memory alone, which leaves the L1 cache as it is.
-DEVICE void wait_for_sent(Mbarrier& barrier) {
+// Waits for a barrier's phase. It acquires shared memory alone, which leaves the L1 cache as it is.
+DEVICE void wait_for_sent(Mbarrier& barrier, int parity = 0) {
   asm volatile(
-      "{ .reg .pred done; again: mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [%0], 0; "
-      "@!done bra again; } fence.acquire.sync_restrict::shared::cluster.cluster;" ::"r"(shared_address(&barrier))
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [%0], %1; "
+      "@!done bra again; } fence.acquire.sync_restrict::shared::cluster.cluster;" ::"r"(shared_address(&barrier)),
+      "r"(parity)
       : "memory");
 }

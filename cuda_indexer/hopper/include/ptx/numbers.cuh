@@ -17,6 +17,26 @@ DEVICE float at_least(float floor, float value) {
   return result;
 }
 
+// Unlike a negation, this gives +0 for both zeros, and 0x7FFFFFFF for every NaN.
+DEVICE float subtract_from_zero(float value) {
+  float result;
+  asm("sub.rn.f32 %0, 0f00000000, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+// To within an ulp, without the instructions that a division spends on subnormal numbers.
+DEVICE float reciprocal(float value) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+DEVICE float square_root(float value) {
+  float result;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
 DEVICE float half_to_float(uint16_t bits) {
   float result;
   asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(bits));

@@ -16,6 +16,9 @@ template <class T> DEVICE T* opaque(T* pointer) {
 
 DEVICE void prefetch_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
+// Spares the L2 cache writing a line of 128 bytes back to memory. Until it is written again, it holds anything.
+DEVICE void discard_line(const void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
+
 // Adds the value of the lane `distance` before, if there is one. The shuffle itself says so, which spares a comparison.
 DEVICE int add_earlier_lane(int value, int distance) {
   asm volatile(
@@ -49,6 +52,13 @@ DEVICE void store_if(bool wanted, float* out, float value) {
   asm volatile("{ .reg .pred wanted; setp.ne.s32 wanted, %2, 0; @wanted st.global.f32 [%0], %1; }" ::"l"(out),
                "f"(value), "r"(int(wanted))
                : "memory");
+}
+
+DEVICE void store_shared_if(bool wanted, int* out, int value) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.s32 wanted, %2, 0; @wanted st.shared.s32 [%0], %1; }" ::"r"(shared_address(out)),
+      "r"(value), "r"(int(wanted))
+      : "memory");
 }
 
 DEVICE void store_if(bool wanted, float* out, float4 values) {
