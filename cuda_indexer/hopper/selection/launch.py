@@ -33,7 +33,7 @@ class Arguments(NamedTuple):
     scores_out_row_stride: Int64
     scores_out_column_stride: Int64
     first_row_with_maxima: Int32 = 0  # for SELECT_BY_MAXIMA: from it on, each four of a window's sample precede maxima
-    discards: Int32 = 0  # for SELECT_IN_TWO_PASSES: whether it may spoil the scores
+    discards: Int32 = 0  # for SELECT_IN_TWO_PASSES: whether to spoil the scores, whose rows start on 128 bytes
 
 
 SELECT_BEST = Kernel("select_best", Arguments)

@@ -53,7 +53,7 @@ class HopperRanking(Ranking):
             self._depth,
             self.sample_start,
             visible_is_new,
-            *for_scores,
+            *for_scores,  # and it discards no scores, since a source layer goes on to pool them
         )
         with self._launcher:
             self._launcher.launch(*self._choose(scores_out is not None), arguments)

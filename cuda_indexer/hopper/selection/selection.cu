@@ -1,4 +1,4 @@
-// The exact top k of each row, in order of position. These kernels read a row once, and two_pass.cuh has another.
+// The exact top k of each row, in order of position. These kernels read a row once; two_pass.cuh reads it twice.
 //
 // A block, or a cluster of them, takes a row. A histogram guesses a range of scores that holds the cut-off: of the
 // whole row if it fits the block's registers, else of the scorer's sample. One sweep then sets a bit for each score

@@ -18,7 +18,7 @@ from dsa_indexer.intmath import ceil_div, round_up
 # other's barriers, and longer rows would leave the caches between the passes.
 MANY_ROWS_THREADS = ((LEAST_TWO_PASS_THREADS, 8 << 10), (256, 16 << 10), (512, 32 << 10))
 LEAST_FEW_ROWS_THREADS = 256  # a warp sends to each block of its cluster
-# A decode's blocks start while the scorer's end, and would crowd onto the multiprocessors that are free first.
+# Few rows' blocks start while the scorer's end, and would crowd onto the multiprocessors that are free first.
 # With this much shared memory, each waits for one that it has to itself.
 LONE_SHARED_BYTES = MOST_SHARED_BYTES // 2
 

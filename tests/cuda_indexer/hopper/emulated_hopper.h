@@ -330,7 +330,10 @@ template <int> void setmaxnreg_dec() {}
 template <int> void setmaxnreg_inc() {}
 template <class T> T* opaque(T* pointer) { return pointer; }
 inline void prefetch_l2(const void*) {}
-inline void discard_line(const void* line) { std::memset(const_cast<void*>(line), 0x7B, 128); }
+inline void discard_line(const void* line) {
+  if (uintptr_t(line) % 128) __builtin_trap();
+  std::memset(const_cast<void*>(line), 0x7B, 128);
+}
 inline bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
 inline void store_run(float* out, float4 values, int count, bool aligned) {
   if (aligned && count >= 4) *reinterpret_cast<float4*>(out) = values;
@@ -347,7 +350,12 @@ inline float subtract_from_zero(float value) {
   ++emulation::radix_steps;
   return value == value ? 0 - value : __int_as_float(0x7FFFFFFF);
 }
-inline float reciprocal(float value) { return 1 / value; }
+inline float reciprocal(float value) {  // off by up to an ulp, and with no subnormal numbers
+  const auto flushed = [](float each) { return std::fpclassify(each) == FP_SUBNORMAL ? 0 * each : each; };
+  const float exact = flushed(1 / flushed(value));
+  const int error = uint32_t(__float_as_int(value)) % 3 - 1;
+  return std::isnormal(exact) ? flushed(__int_as_float(__float_as_int(exact) + error)) : exact;
+}
 inline float square_root(float value) { return std::sqrt(value); }
 inline float at_least(float floor, float value) { return value <= floor ? floor : value; }
 inline float2 from_fp8_pair(uint16_t pair) { return {emulation::FP8[pair & 255], emulation::FP8[pair >> 8]}; }

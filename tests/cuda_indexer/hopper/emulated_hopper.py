@@ -8,6 +8,9 @@ import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
+import torch
+
+from dsa_indexer.budget import Scratch
 from dsa_indexer.cuda import choice, target
 from dsa_indexer.cuda.hopper.pipeline import HopperPipeline
 from dsa_indexer.cuda.hopper.runtime import compiler
@@ -64,6 +67,14 @@ class Launcher(nullcontext):
         return 8 // grid.blocks
 
 
+def take_aligned(scratch):
+    """As a GPU's allocator aligns it."""
+    if not scratch._buffers or scratch._buffers[-1].numel() < scratch.wanted:
+        memory = torch.empty(scratch.wanted + 256, dtype=torch.uint8)
+        scratch._buffers.append(memory[-memory.data_ptr() % 256 :][: scratch.wanted])
+    return scratch._buffers[-1]
+
+
 def emulate(monkeypatch):
     """Makes `Indexer(config, "cpu", "cuda")` choose the Hopper kernels wherever an H100 would."""
     interpreter, triton = target.describe("cpu"), choice.TritonPipeline
@@ -71,5 +82,6 @@ def emulate(monkeypatch):
         choice, "TritonPipeline", lambda config, cpu, *given: triton(config, cpu, interpreter, *given[1:])
     )
     monkeypatch.setattr(target, "describe", lambda device, *_: target.for_capability((9, 0), MULTIPROCESSORS))
+    monkeypatch.setattr(Scratch, "take", take_aligned)
     monkeypatch.setattr(compiler, "absence", lambda: None)
     monkeypatch.setattr(HopperPipeline, "_launcher", property(lambda self: Launcher(self.builds)))

@@ -78,6 +78,7 @@ def scores_like(pattern, length):
         "mostly NaN": torch.where(position % 997 == 5, normal, torch.nan),
         "all NaN": normal * torch.nan,
         "infinite": normal.sign() * torch.inf * torch.where(position % 50 == 0, 1, -normal.sign()),
+        "some infinite": torch.where(position % 97 == 5, normal * torch.inf, normal),
         "high where sampled": normal + 3 * sampled,
         "low where sampled": normal - 3 * sampled,
         "NaN where sampled": torch.where(sampled, torch.nan, normal),
@@ -88,6 +89,7 @@ PATTERNS = [
     *("normal", "clustered", "tied", "equal", "two values", "rising", "falling", "any bits", "mostly NaN", "all NaN"),
     *(
         "infinite",
+        "some infinite",
         "high where sampled",
         "low where sampled",
         "NaN where sampled",
@@ -203,22 +205,36 @@ def test_selection_of_mixed_patterns(device):
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
-@pytest.mark.parametrize("kernel", [selection.SELECT_BEST, selection.SELECT_IN_TWO_PASSES], ids=lambda each: each.name)
 @pytest.mark.parametrize(
-    ("topk", "keys", "blocks", "threads"),
+    ("topk", "keys", "blocks", "threads", "kernel"),
     [
-        (2048, 2050, 1, 256),
-        (2048, 8191, 1, 256),
-        (512, 30001, 1, 256),
-        (4096, 70001, 1, 512),
-        (2048, 128 * K, 8, 256),
-        (512, 180001, 2, 256),
+        (2048, 2050, 1, 256, selection.SELECT_BEST),
+        (2048, 8191, 1, 256, selection.SELECT_BEST),
+        (512, 30001, 1, 256, selection.SELECT_BEST),
+        (4096, 70001, 1, 512, selection.SELECT_BEST),
+        (2048, 128 * K, 8, 256, selection.SELECT_BEST),
+        (512, 300001, 2, 256, selection.SELECT_BEST),
+        (2048, 2050, 1, 128, selection.SELECT_IN_TWO_PASSES),
+        (2048, 8191, 1, 128, selection.SELECT_IN_TWO_PASSES),
+        (512, 30001, 1, 512, selection.SELECT_IN_TWO_PASSES),
+        (4096, 70001, 2, 1024, selection.SELECT_IN_TWO_PASSES),
+        (2048, 128 * K, 8, 512, selection.SELECT_IN_TWO_PASSES),
+        (512, 300001, 4, 1024, selection.SELECT_IN_TWO_PASSES),
     ],
+    ids=lambda each: getattr(each, "name", None),
 )
 def test_ordinary_scores_take_the_short_way(topk, keys, blocks, threads, kernel, device):
     for pattern in ("normal", "clustered", "rising", "equal"):
         select_directly(device, scores_like(pattern, keys), [keys, keys - 1], topk, keys, blocks, threads, kernel)
         assert emulated_hopper.narrowed() == (pattern == "equal"), pattern
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_infinities_in_the_sample_leave_two_passes_the_short_way(device):
+    select_directly(
+        device, scores_like("some infinite", 20001), [20001], 2048, 20001, 1, 256, selection.SELECT_IN_TWO_PASSES
+    )
+    assert not emulated_hopper.narrowed()
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)

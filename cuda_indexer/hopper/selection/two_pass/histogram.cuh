@@ -1,5 +1,4 @@
-// Finds the bin that holds a rank, in the sum of a cluster's histograms. One warp does it, with the best bins in lane
-// 0.
+// Finds the bin that holds a rank, in the sum of a cluster's histograms. A warp holds a histogram, best bins first.
 
 #pragma once
 
@@ -13,7 +12,8 @@ namespace selection::two_pass {
 constexpr int LANE_BINS = BINS / 32;
 // A block sends counts of 16 bits, and no more than this, so that their sums fit too.
 constexpr int MOST_SENT = 0xFFFF / MOST_BLOCKS;
-static_assert(MOST_SENT > LIST && LANE_BINS == 8 && MOST_BLOCKS * BINS <= LEAST_COLUMNS);
+static_assert(MOST_SENT > LIST && LANE_BINS == 8);
+static_assert(2 * MOST_BLOCKS * sizeof(uint16_t[BINS]) <= sizeof(int[LEAST_COLUMNS]), "`received` fits the columns");
 
 // A block may be a round ahead of another, so even and odd rounds have a place and a barrier each.
 DEVICE int4* received(int round, int block) {

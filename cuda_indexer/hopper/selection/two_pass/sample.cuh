@@ -49,7 +49,8 @@ DEVICE Ruler around_rank(float rank, int size, float least, float most) {
 }
 
 DEVICE Ruler lay_bins(const Sample& sample, int count, int topk) {
-  const auto [one, other] = sample.values;
+  const auto finite = [](float value) { return fabsf(value) < from_ordinal(INFINITE) ? value : not_a_number(); };
+  const float one = finite(sample.values[0]), other = finite(sample.values[1]);
   const int low = __reduce_min_sync(ALL_LANES, to_ordinal(fminf(fminf(one, other), from_ordinal(INFINITE))));
   const int high = __reduce_max_sync(ALL_LANES, to_ordinal(fmaxf(fmaxf(one, other), from_ordinal(-INFINITE))));
   if (lane_index() == 0) shared().warp_lows[threadIdx.x / 32] = low, shared().warp_highs[threadIdx.x / 32] = high;
