@@ -79,6 +79,7 @@ def scores_like(pattern, length):
         "all NaN": normal * torch.nan,
         "infinite": normal.sign() * torch.inf * torch.where(position % 50 == 0, 1, -normal.sign()),
         "some infinite": torch.where(position % 97 == 5, normal * torch.inf, normal),
+        "high where pages start": normal + (position % 64 == 0) * 0.7,
         "high where sampled": normal + 3 * sampled,
         "low where sampled": normal - 3 * sampled,
         "NaN where sampled": torch.where(sampled, torch.nan, normal),
@@ -230,10 +231,10 @@ def test_ordinary_scores_take_the_short_way(topk, keys, blocks, threads, kernel,
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
-def test_infinities_in_the_sample_leave_two_passes_the_short_way(device):
-    select_directly(
-        device, scores_like("some infinite", 20001), [20001], 2048, 20001, 1, 256, selection.SELECT_IN_TWO_PASSES
-    )
+@pytest.mark.parametrize("pattern", ["some infinite", "high where pages start"])
+def test_the_sample_for_two_passes_is_not_easily_misled(pattern, device):
+    keys = 128 * K
+    select_directly(device, scores_like(pattern, keys), [keys], 2048, keys, 8, 512, selection.SELECT_IN_TWO_PASSES)
     assert not emulated_hopper.narrowed()
 
 

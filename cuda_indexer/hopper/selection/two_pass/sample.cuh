@@ -20,9 +20,10 @@ struct Sample {
     const int candidates = uint32_t(row.count - 1) / SAMPLE_STRIDE, stride = args.sample_start ? 1 : SAMPLE_STRIDE;
     size = min(candidates, 2 * blockDim.x);
     const float step = candidates * reciprocal(size);
+    const float phase = (threadIdx.x % 16 + 0.5f) / 16;  // or all could lie alike in their pages
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      places[i] = opaque(row.values + uint32_t(args.sample_start + int(fmaf(index(i) + 0.5f, step, 1)) * stride));
+      places[i] = opaque(row.values + uint32_t(args.sample_start + int(fmaf(index(i) + phase, step, 1)) * stride));
   }
 
   static DEVICE int index(int i) { return threadIdx.x + i * blockDim.x; }
