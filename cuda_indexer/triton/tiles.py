@@ -59,10 +59,11 @@ def pack(flags: tl.tensor) -> tl.tensor:
     for level in tl.static_range(3):
         other = tl.gather(words, lane ^ (1 << level), 1)
         lower = tl.full((), 0xFFFFFFFF // ((1 << (4 << level)) + 1), tl.uint32)
+        upper = lower ^ 0xFFFFFFFF  # some of Triton's interpreters cannot invert an unsigned number
         words = tl.where(
             lane & (1 << level) != 0,
-            words & ~lower | other >> (4 << level) & lower,
-            words & lower | other << (4 << level) & ~lower,
+            words & upper | other >> (4 << level) & lower,
+            words & lower | other << (4 << level) & upper,
         )
     return tl.reshape(words, (words.numel,))
 
