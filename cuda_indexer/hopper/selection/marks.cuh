@@ -15,6 +15,11 @@ enum class Inside { LISTED, COUNTED };
 
 DEVICE int* span_ties() { return shared().bins; }
 
+// The bits of a line that stand for scores.
+DEVICE uint32_t real_bits(Scores scores, int line) {
+  return __funnelshift_lc(ALL_LANES, 0, max(scores.count - line, 0));
+}
+
 // The warp calls `use(slot, place)` for each bit of its lanes' words, with a lane's slots counting on from its `slot`.
 // The best of real scores crowd into few words, and then each word's bits are dealt out to the lanes.
 template <class Use> DEVICE void visit_bits(uint32_t word, int slot, Use use) {

@@ -19,6 +19,11 @@ struct Scores {
   int count;
 };
 
+// How many scores lie above a range or a bin, and inside it.
+struct alignas(8) Tally {
+  int above, inside;
+};
+
 // Consecutive floats get consecutive integers, and both zeros get 0. NaN lies beyond the infinities.
 DEVICE int to_ordinal(float value) {
   const int bits = __float_as_int(value);
@@ -96,11 +101,6 @@ struct Span {
 static_assert(SPAN == 32 * 32);
 
 DEVICE int held_scores() { return blockDim.x / 32 * SPAN; }  // in a block's registers
-
-// The bits of a line that stand for scores.
-DEVICE uint32_t real_bits(Scores scores, int line) {
-  return __funnelshift_lc(ALL_LANES, 0, max(scores.count - line, 0));
-}
 
 // Clears the `count` highest of the set bits.
 DEVICE uint32_t without_last(uint32_t bits, int count) {

@@ -40,10 +40,6 @@ struct alignas(8) Gaps {
   uint32_t low, high;
 };
 
-struct alignas(8) Tally {
-  int above, inside;
-};
-
 // A bitmap follows it. `bins` and `list_bins` count what is out of range past their ends, which spares a branch.
 struct alignas(16) Shared {
   union {

@@ -34,11 +34,6 @@ DEVICE void count_code(int* bins, float code) {
   atomicAdd(reinterpret_cast<int*>(reinterpret_cast<uint8_t*>(bins) + 4 * uint32_t(__float_as_int(code))), 1);
 }
 
-// How many scores lie above a bin, and inside it.
-struct alignas(8) Tally {
-  int above, inside;
-};
-
 // The bin that holds a rank.
 struct alignas(16) Found {
   Tally row;
